@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import tensorhop
 from support.drivers import NEWER_FUNCTIONS, without
 from support.heap_probes import mappings
 
@@ -93,14 +94,21 @@ def test_devices_are_counted_without_nvml_in_a_child_that_cannot_use_them(on_fak
     on_fake("older_drivers:count_after_a_bad_fork", **without_nvml)
 
 
-@pytest.fixture(scope="module")
-def real_but_old(tmp_path_factory):
-    """This machine's driver, without the newer functions."""
-    folder = tmp_path_factory.mktemp("real-old-driver")
+def found_first(folder):
+    return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+
+
+@pytest.fixture
+def real_without(tmp_path):
+    """Gives the environment in which this machine's driver lacks some functions."""
     ctypes.CDLL("libcuda.so.1")
     (path,) = {line.split()[-1] for line in mappings() if "/libcuda.so" in line}
-    without(NEWER_FUNCTIONS, path, folder)
-    return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+
+    def environment(*functions):
+        without(functions, path, tmp_path)
+        return found_first(tmp_path)
+
+    return environment
 
 
 @pytest.mark.gpu
@@ -113,8 +121,23 @@ def real_but_old(tmp_path_factory):
         ("graph_capture.py",),
     ],
 )
-def test_a_real_gpu_does_without_the_newer_functions(programs, real_but_old, program):
-    programs.run(*program, env=real_but_old)
+def test_a_real_gpu_does_without_the_newer_functions(programs, real_without, program):
+    programs.run(*program, env=real_without(*NEWER_FUNCTIONS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lacking", ["cuMemHostRegister_v2", "cuStreamWriteValue64_v2"])
+@pytest.mark.parametrize(
+    "program", [("pending_write.py", "tensor"), ("failed_kernel.py",), ("killed_sender.py",)]
+)
+def test_a_real_gpu_does_without_writing_to_the_host(programs, real_without, lacking, program):
+    programs.run(*program, env=real_without(lacking))
+
+
+@pytest.mark.gpu
+def test_real_devices_are_counted_without_nvml(programs, tmp_path):
+    (tmp_path / "libnvidia-ml.so.1").write_text("not a library")
+    programs.run("count_without_nvml.py", tensorhop.cuda.device_count(), env=found_first(tmp_path))
 
 
 @pytest.mark.gpu
