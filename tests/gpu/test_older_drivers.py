@@ -1,21 +1,10 @@
 """Drivers and platforms that lack something, and GPUs that fail."""
 
-import ctypes
-import os
 from pathlib import Path
 
 import pytest
 import tensorhop
-from support.drivers import NEWER_FUNCTIONS, without
-from support.heap_probes import mappings
-
-
-@pytest.fixture(scope="module")
-def old(fake_driver, tmp_path_factory):
-    """The fake as driver 550."""
-    folder, fake = tmp_path_factory.mktemp("old-driver"), fake_driver["LD_LIBRARY_PATH"]
-    without(NEWER_FUNCTIONS, Path(fake, "libcuda.so.1"), folder)
-    return {"LD_LIBRARY_PATH": f"{folder}:{fake}", "FAKE_CUDA_VERSION": "12040"}
+from support.drivers import NEWER_FUNCTIONS, found_first
 
 
 @pytest.fixture(scope="module")
@@ -92,23 +81,6 @@ def test_devices_are_counted_without_nvml_and_forking_stays_safe(on_fake, withou
 
 def test_devices_are_counted_without_nvml_in_a_child_that_cannot_use_them(on_fake, without_nvml):
     on_fake("older_drivers:count_after_a_bad_fork", **without_nvml)
-
-
-def found_first(folder):
-    return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
-
-
-@pytest.fixture
-def real_without(tmp_path):
-    """Gives the environment in which this machine's driver lacks some functions."""
-    ctypes.CDLL("libcuda.so.1")
-    (path,) = {line.split()[-1] for line in mappings() if "/libcuda.so" in line}
-
-    def environment(*functions):
-        without(functions, path, tmp_path)
-        return found_first(tmp_path)
-
-    return environment
 
 
 @pytest.mark.gpu

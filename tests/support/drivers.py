@@ -1,9 +1,15 @@
 """Making an older driver out of the fake one, or out of this machine's."""
 
+import os
 from pathlib import Path
 
 # What drivers 525 to 550 lack. It came with CUDA 12.5.
 NEWER_FUNCTIONS = ("cuCtxRecordEvent",)
+
+
+def found_first(folder):
+    """The environment in which the libraries of that folder hide this machine's."""
+    return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
 
 
 def without(functions, driver, folder):

@@ -88,6 +88,7 @@ extern "C" fn cuIpcCloseMemHandle(start: usize) -> Code {
             *count -= 1;
             return Ok(());
         }
+        s.drain(range.clone())?;
         s.remove_region(&range).map(|()| os::unreserve(start, range.len()))
     })
 }

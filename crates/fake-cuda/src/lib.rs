@@ -27,6 +27,9 @@
 //! Streams are those of the current context, and never wait for each other. Functions go by their
 //! exported names, `_v2` included. Counts start at zero in each process, forked children too.
 //!
+//! As on a real GPU, `cuIpcCloseMemHandle` and `cuMemHostUnregister` wait for all of the context's
+//! streams, and meanwhile other threads can neither queue work nor record an event.
+//!
 //! An older driver lacks some functions. To play one, `tests/support/drivers.py` hides their symbols
 //! in a copy of the library.
 //!

@@ -160,6 +160,7 @@ extern "C" fn cuMemHostUnregister(start: usize) -> Code {
     call("cuMemHostUnregister", |s| {
         s.region(start)?.ok_or(HOST_MEMORY_NOT_REGISTERED)?;
         let range = s.whole(start, |kind| matches!(kind, Kind::Host { .. }))?;
+        s.drain(range.clone())?;
         s.remove_region(&range)
     })
 }

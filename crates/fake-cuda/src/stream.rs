@@ -4,12 +4,12 @@
 //! time is complete exactly when none of its streams has been paused since before that time.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::abi::*;
 use crate::context::Context;
-use crate::entry::{BLOCKED, State, call};
+use crate::entry::{BLOCKED, RESUMED, State, call};
 use crate::os;
 
 pub const PER_THREAD: usize = 2;
@@ -39,6 +39,8 @@ pub struct Streams {
     /// The error of each context that has failed.
     pub failures: HashMap<usize, Code>,
     created: HashMap<usize, Context>,
+    /// The threads that are in [`State::drain`].
+    draining: HashSet<i32>,
     /// Each event's context, and when it was last recorded.
     events: HashMap<usize, (Context, usize)>,
 }
@@ -74,6 +76,7 @@ impl State {
     }
 
     pub fn submit(&mut self, handle: usize, work: Work) -> Result {
+        ensure(self.streams.draining.is_empty(), BLOCKED)?;
         match self.stream(handle)? {
             Stream { captor: Some(_), .. } => {}
             Stream { paused_at: Some(_), queue, .. } => queue.push(work),
@@ -95,6 +98,20 @@ impl State {
         let context = self.working_context()?;
         self.check_no_capture(context)?;
         ensure(self.streams.reached(context, self.now), BLOCKED)
+    }
+
+    /// Waits for the context before `range` is taken away. Meanwhile no thread can submit anything.
+    pub fn drain(&mut self, range: Range<usize>) -> Result {
+        self.check_idle(range)?;
+        let context = self.context()?;
+        if !self.streams.reached(context, self.now) {
+            self.streams.draining.insert(os::thread_id());
+            return Err(BLOCKED);
+        }
+        if self.streams.draining.remove(&os::thread_id()) {
+            RESUMED.notify_all();
+        }
+        Ok(())
     }
 
     /// Refuses to take `range` away from queued work.
@@ -183,6 +200,7 @@ extern "C" fn cuCtxRecordEvent(context: usize, event: usize) -> Code {
         ensure(s.contexts.contains_key(&context), INVALID_CONTEXT)?;
         ensure(owner.id == context, INVALID_HANDLE)?;
         s.check_no_capture(owner)?;
+        ensure(s.streams.draining.is_empty(), BLOCKED)?;
         s.streams.events.insert(event, (owner, s.now));
         Ok(())
     })

@@ -4,6 +4,9 @@
 //! closing soon gives the lender its memory back, but opening costs as much as a hundred messages.
 //! A few idle mappings therefore stay for a moment. One whose loan has come here before stays for as
 //! long as the lender keeps that tensor anyway, as a trainer does its weights.
+//!
+//! Closing [waits for the device](super::lull), so a busy process puts it off. That is bounded: with too
+//! much put off, it closes all before it opens another, or else after a second.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,6 +16,7 @@ use super::device::{self, Gpu};
 use super::driver::IpcHandle;
 use super::lease::{Lease, Place};
 use super::loan::{self, LOAN, LoanBody, SUCCESSOR, length};
+use super::lull::{self, Occasion};
 use super::mapping::IpcMapping;
 use super::{capture, chunk, start_upkeep};
 use crate::deadline::Deadline;
@@ -27,6 +31,9 @@ const CACHED_MS: u64 = 1000;
 /// How often the regular ones are looked through, unless they are few.
 const REVIEW_MS: u64 = 250;
 const FEW: usize = 32;
+/// How much may wait for an idle device, and for how long more than that may.
+const PUT_OFF_BYTES: u64 = 256 << 20;
+const PUT_OFF_MS: u64 = 1000;
 
 /// A mapping of one whole allocation.
 struct Borrowed {
@@ -47,6 +54,32 @@ struct Mappings {
     passing: HashMap<Key, Arc<Borrowed>>,
     /// Those whose loan came again. There may be thousands, so they are looked through less often.
     regular: HashMap<Key, Arc<Borrowed>>,
+    unwanted: Unwanted,
+}
+
+/// The mappings that are yet to be closed. The driver counts opens, so one may be opened again meanwhile.
+#[derive(Default)]
+struct Unwanted {
+    mappings: Vec<Arc<Borrowed>>,
+    bytes: u64,
+    too_many_since: Option<u64>,
+}
+
+impl Unwanted {
+    fn push(&mut self, borrowed: Arc<Borrowed>) {
+        self.bytes += borrowed.size;
+        self.mappings.push(borrowed);
+        if self.bytes > PUT_OFF_BYTES {
+            self.too_many_since.get_or_insert_with(sys::millis);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Arc<Borrowed>> {
+        let borrowed = self.mappings.pop()?;
+        self.bytes -= borrowed.size;
+        self.too_many_since.take_if(|_| self.bytes <= PUT_OFF_BYTES);
+        Some(borrowed)
+    }
 }
 
 static MAPPINGS: PerProcess<Mutex<Mappings>> = PerProcess::new();
@@ -100,8 +133,11 @@ pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
                 (IpcHandle(U64::load_bytes(&body.handle)), body.allocation_size.get());
             let hold = loan.duplicate(deadline)?;
             heap.mark_cuda_user();
-            let opened =
-                heap.is_alive(lender).then(|| deadline.detach(|| IpcMapping::open(gpu, handle)));
+            let open = || {
+                close_if_too_many();
+                IpcMapping::open(gpu, handle)
+            };
+            let opened = heap.is_alive(lender).then(|| deadline.detach(open));
             let mapping = match opened {
                 Some(Ok(mapping)) => mapping,
                 Some(Err(error)) if heap.is_alive(lender) && body.is_closed.get() == 0 => {
@@ -144,36 +180,57 @@ pub(super) fn is_review_due() -> bool {
     sys::millis() >= REVIEWED_AT.load(Relaxed) + REVIEW_MS
 }
 
-/// Closes the mappings that no tensor uses, beyond what the cache keeps, or all of them `at_once`.
-/// Says whether any that no tensor uses may be left.
-pub(super) fn shed(at_once: bool) -> bool {
+/// Closes the unwanted mappings for as long as that is permitted. Says whether any is left. The caller
+/// must keep captures from starting.
+fn close_unwanted(occasion: Occasion) -> bool {
+    while !sys::lock(MAPPINGS.get()).unwanted.mappings.is_empty() {
+        let Some(_permit) = lull::permit(occasion) else { return true };
+        let next = sys::lock(MAPPINGS.get()).unwanted.pop();
+        drop(next);
+    }
+    false
+}
+
+fn close_if_too_many() {
+    let are_too_many = sys::lock(MAPPINGS.get()).unwanted.too_many_since.is_some();
+    if are_too_many && let Some(_no_capture) = capture::exclude() {
+        close_unwanted(Occasion::Shortage);
+    }
+}
+
+/// Closes the mappings that no tensor uses, beyond what the cache keeps. Says whether any that no
+/// tensor uses may be left.
+pub(super) fn shed(occasion: Occasion) -> bool {
     let Some(_no_capture) = capture::exclude() else { return true };
     let (now, mut cached) = (sys::millis(), 0);
+    // Without it, nothing is closed in a process that makes no further call.
+    let has_janitor = capture::are_all_announced();
     let mut mappings = sys::lock(MAPPINGS.get());
-    let Mappings { passing, regular } = &mut *mappings;
-    if at_once || is_review_due() || regular.len() <= FEW {
+    let Mappings { passing, regular, unwanted } = &mut *mappings;
+    if occasion == Occasion::Shortage || is_review_due() || regular.len() <= FEW {
         REVIEWED_AT.store(now, Relaxed);
-        // Only the janitor would close them in a process that makes no further call.
-        let may_stay = !at_once && capture::are_all_announced();
+        let may_stay = occasion != Occasion::Shortage && has_janitor;
         passing
             .extend(regular.extract_if(|_, it| !(may_stay && loan::is_kept_by_lender(&it.loan))));
     }
-    let shed: Vec<_> = passing
-        .extract_if(|_, borrowed| {
-            if Arc::strong_count(borrowed) > 1 {
-                return false;
-            }
-            let is_fresh = now < borrowed.used_at.load(Relaxed) + CACHED_MS;
-            let stays = !at_once
-                && is_fresh
-                && borrowed.is_worth_caching
-                && cached + borrowed.size <= CACHED_BYTES;
-            cached += if stays { borrowed.size } else { 0 };
-            !stays
-        })
-        .collect();
-    let any_left = cached != 0 || !regular.is_empty();
+    // A program asks before a capture that nobody announces, so that nothing is left to do during it.
+    let may_cache = !matches!(occasion, Occasion::Shortage | Occasion::Request);
+    let goes = |_: &Key, borrowed: &mut Arc<Borrowed>| {
+        if Arc::strong_count(borrowed) > 1 {
+            return false;
+        }
+        let is_fresh = now < borrowed.used_at.load(Relaxed) + CACHED_MS;
+        let stays = may_cache
+            && is_fresh
+            && borrowed.is_worth_caching
+            && cached + borrowed.size <= CACHED_BYTES;
+        cached += if stays { borrowed.size } else { 0 };
+        !stays
+    };
+    passing.extract_if(goes).for_each(|(_, borrowed)| unwanted.push(borrowed));
+    let is_overdue = unwanted.too_many_since.is_some_and(|since| now >= since + PUT_OFF_MS);
+    let any_stays = cached != 0 || !regular.is_empty();
     drop(mappings);
-    drop(shed);
-    any_left
+    let must_close = is_overdue && (occasion == Occasion::Janitor || !has_janitor);
+    close_unwanted(if must_close { Occasion::Shortage } else { occasion }) || any_stays
 }

@@ -6,6 +6,7 @@
 //! idle for a while.
 #![allow(unsafe_code)]
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -13,6 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::device::{self, Gpu};
 use super::lease::{Lease, Place};
+use super::lull::{self, Occasion};
 use super::mapping::{DeviceMapping, Registration};
 use super::{capture, start_upkeep};
 use crate::deadline::{Deadline, SLICE};
@@ -378,20 +380,6 @@ pub(crate) fn pin_if_cuda_is_in_use(lease: &Lease, deadline: &Deadline<'_>) {
     }
 }
 
-/// Who is letting go of chunks.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Occasion {
-    /// It leaves registered chunks, since undoing a registration may wait for the device.
-    Janitor,
-    /// A call that is about to sleep. For a registered chunk, it does not count the time in which the
-    /// program made no call: after a pause, as between two epochs, that is about to be needed again.
-    Wait,
-    /// The program has asked what it holds.
-    Request,
-    /// Memory has run out, so any that is not in use goes.
-    Shortage,
-}
-
 impl Chunk {
     fn may_go(self: &Arc<Self>, occasion: Occasion, now: u64, watched: u64) -> bool {
         // A registered chunk's blocks may be on their way here, behind a slow consumer.
@@ -402,6 +390,8 @@ impl Chunk {
         }
         let idle = match occasion {
             Occasion::Shortage => return true,
+            // After a pause, as between two epochs, a registered chunk is about to be needed again.
+            // So the time in which the program made no call does not count.
             Occasion::Janitor if self.is_registered() => return false,
             Occasion::Wait if self.is_registered() => {
                 self.seen_idle.fetch_add(watched, Relaxed) + watched
@@ -421,8 +411,10 @@ pub(super) fn shed(occasion: Occasion) -> bool {
         || now.saturating_sub(WAITED_AT.swap(now, Relaxed)).min(SLICE.as_millis() as u64);
     let (watched, mut shed) =
         (if occasion == Occasion::Wait { since_last() } else { 0 }, Vec::new());
+    let permit = LazyCell::new(|| lull::permit(occasion));
     chunks.retain(|_, chunk| {
-        let goes = chunk.may_go(occasion, now, watched);
+        let goes =
+            chunk.may_go(occasion, now, watched) && (!chunk.is_registered() || permit.is_some());
         shed.extend(goes.then(|| chunk.clone()));
         !goes
     });

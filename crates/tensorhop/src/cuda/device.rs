@@ -5,9 +5,8 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
-use super::driver::{self, Handle, NO_DEVICE, NOT_INITIALIZED, NOT_READY, Uuid, call, status};
+use super::driver::{self, Handle, NO_DEVICE, NOT_INITIALIZED, Uuid, call, status};
 use super::guard;
 use crate::error::{Error, Result};
 use crate::sys::fork::Gate;
@@ -127,23 +126,6 @@ impl Gpu {
         let ask = |_current| unsafe { status!(cuStreamQuery(THIS_THREADS_STREAM)) };
         self.is_active()
             && self.enter().and_then(ask).is_ok_and(|status| driver::FATAL.contains(&status))
-    }
-
-    /// Whether all the work of the primary context ends within `patience`. It would invalidate a
-    /// capture. A driver that cannot tell gets no for an answer.
-    pub(super) fn falls_idle(&self, patience: Duration) -> bool {
-        let mut event = 0;
-        // SAFETY: the event is made in the context that it is recorded in, with DISABLE_TIMING.
-        let ask = |_current| unsafe {
-            call!(cuEventCreate(&mut event, 2))?;
-            let began = Instant::now();
-            let mut answer = call!(cuCtxRecordEvent(self.primary()?, event)).map(|()| NOT_READY);
-            while matches!(answer, Ok(NOT_READY)) && began.elapsed() < patience {
-                answer = status!(cuEventQuery(event));
-            }
-            call!(cuEventDestroy_v2(event)).and(answer)
-        };
-        matches!(self.enter().and_then(ask), Ok(0))
     }
 
     /// The device for work that belongs to none: one that has a context already, if there is any.

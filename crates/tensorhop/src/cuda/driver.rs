@@ -136,7 +136,6 @@ table! {
     cuCtxRecordEvent(Handle, Handle);
     cuEventCreate(*mut Handle, c_uint);
     cuEventQuery(Handle);
-    cuEventDestroy_v2(Handle);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuStreamIsCapturing(Handle, *mut c_uint);
     cuStreamQuery(Handle);

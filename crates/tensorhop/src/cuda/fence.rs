@@ -6,6 +6,7 @@
 //! time. Where the device cannot write to the host, the stream calls a function that does.
 #![allow(unsafe_code)]
 
+use std::cell::LazyCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
@@ -16,6 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::device::{Gpu, gpus};
 use super::driver::{attempt, call};
+use super::lull::{self, Occasion};
 use super::mapping::Registration;
 use super::stream::Stream;
 use super::{Keepalive, capture, start_upkeep};
@@ -246,13 +248,14 @@ pub(super) fn any_outstanding() -> bool {
     sys::lock(FENCES.get()).pages.iter().any(|page| !(0..WORDS).all(|word| page.has_landed(word)))
 }
 
-pub(super) fn shed() {
+pub(super) fn shed(occasion: Occasion) {
     let Some(_no_capture) = capture::exclude() else { return };
-    let now = sys::millis();
+    let (now, permit) = (sys::millis(), LazyCell::new(|| lull::permit(occasion)));
     let is_unused = |page: &mut Page| {
         now > page.used_at + IDLE_MS
             && !registry::is_home(page.hold.heap())
             && (0..WORDS).all(|word| page.has_landed(word))
+            && permit.is_some()
     };
     let shed: Vec<_> = sys::lock(FENCES.get()).pages.extract_if(.., is_unused).collect();
     drop(shed);

@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::capture;
 use super::device::Gpu;
 use super::driver::{Handle, call};
 use super::stream::OpenStream;
+use super::{capture, lull, marks};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::report::OrReport;
@@ -82,7 +82,9 @@ impl Kernel {
     /// `None` if this is no time for it.
     fn load(device: u32) -> Result<Option<Self>> {
         let gpu = Gpu::at(device)?;
-        let Some(_no_capture) = capture::exclude().filter(|_| gpu.falls_idle(MOMENT)) else {
+        // An older driver would be left waiting for the device, into a capture that nobody announces.
+        let is_idle = |_: &_| marks::can_overlap() && marks::fall_idle(vec![gpu], MOMENT);
+        let Some(_guards) = capture::exclude().zip(lull::unless_draining()).filter(is_idle) else {
             return Ok(None);
         };
         let (_current, mut module, mut function) = (gpu.enter()?, 0, 0);

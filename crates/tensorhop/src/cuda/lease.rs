@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use super::device::{self, Gpu, gpus};
 use super::marks::{self, Mark, NOT_RELEASED, Progress};
-use super::{capture, guard, start_upkeep};
+use super::{capture, guard, lull, start_upkeep};
 use crate::error::Result;
 use crate::heap::Hold;
 use crate::report::OrReport;
@@ -128,7 +128,8 @@ fn mark(claims: &[(Place, Claim)]) -> Result<Mark> {
     Mark::new(gpus()?.iter().filter(may_read).collect())
 }
 
-/// Starts the wait for the leases dropped so far, unless a capture has been announced.
+/// Starts the wait for the leases dropped so far, unless a capture has been announced, or another
+/// thread is holding up the driver.
 pub(super) fn record() {
     let mut retiring = sys::lock(RETIRING.get());
     if retiring.unrecorded.is_empty()
@@ -136,7 +137,7 @@ pub(super) fn record() {
     {
         return;
     }
-    let Some(_no_capture) = capture::exclude() else { return };
+    let Some(_guards) = capture::exclude().zip(lull::unless_draining()) else { return };
     let mut claims = std::mem::take(&mut retiring.unrecorded);
     drop(retiring);
     let mark = mark(&claims).or_report(NOT_RELEASED);

@@ -155,6 +155,26 @@ pub(super) fn stop_waiting() {
     }
 }
 
+/// Whether all the work that is queued on these devices ends within `patience`. The caller must keep
+/// captures from starting meanwhile.
+pub(super) fn fall_idle(gpus: Vec<&'static Gpu>, patience: Duration) -> bool {
+    let began = Instant::now();
+    let holds_in_time = |condition: &dyn Fn() -> bool| loop {
+        let is_last_look = began.elapsed() >= patience;
+        match condition() {
+            false if !is_last_look && can_overlap() => std::hint::spin_loop(),
+            false if !is_last_look => std::thread::yield_now(),
+            holds => return holds,
+        }
+    };
+    // Requests would otherwise pile up behind a thread that is still waiting.
+    holds_in_time(&|| sys::lock(WAITERS.get()).inboxes.values().all(|it| it.1.get().is_some()))
+        && Mark::new(gpus).or_report(NOT_RELEASED).is_some_and(|mark| {
+            holds_in_time(&|| mark.progress() != Progress::Pending)
+                && mark.progress() == Progress::Passed
+        })
+}
+
 pub(super) const NOT_RELEASED: &str = "dropped CUDA tensors could not be released yet";
 
 impl Mark {

@@ -13,6 +13,7 @@ pub(crate) mod gather;
 pub(crate) mod guard;
 pub(crate) mod lease;
 pub(crate) mod loan;
+mod lull;
 mod mapping;
 mod marks;
 mod nvml;

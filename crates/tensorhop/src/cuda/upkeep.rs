@@ -10,8 +10,8 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::chunk::{self, Occasion};
-use super::{borrowing, capture, device, fence, guard, lease, loan, marks};
+use super::lull::Occasion;
+use super::{borrowing, capture, chunk, device, fence, guard, lease, loan, marks};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::{Heap, joined};
@@ -41,7 +41,7 @@ static CHORE: Chore = Chore::new(|| {
         lease::record();
     }
     lease::collect();
-    let any_mapping_is_idle = knows_captures && borrowing::shed(false);
+    let any_mapping_is_idle = knows_captures && borrowing::shed(Occasion::Janitor);
     let any_to_release = any_mapping_is_idle || (knows_captures && lease::has_unrecorded());
     let any_outstanding = fence::any_outstanding();
     if any_outstanding {
@@ -83,7 +83,7 @@ pub(crate) fn during_call() {
     #[cold]
     fn work() {
         if lease::collect() || borrowing::is_review_due() {
-            borrowing::shed(false);
+            borrowing::shed(Occasion::Call);
         }
         lease::record();
         fence::collect(false);
@@ -102,13 +102,19 @@ pub(crate) fn before_sleep() -> bool {
 
 /// What it does when the program asks what it holds.
 pub(crate) fn when_asked() {
-    // An older driver's marks come one at a time, and from another thread. An idle device passes
-    // them in far less than this.
-    for _ in 0..20 {
-        if !give_back(Occasion::Request) || marks::can_overlap() {
+    if !ACTIVE.load(Relaxed) {
+        return;
+    }
+    // An idle device passes a mark in far less than this, even one that an older driver leaves to
+    // another thread.
+    let patience = Duration::from_millis(if marks::can_overlap() { 2 } else { 20 });
+    let began = Instant::now();
+    loop {
+        let is_last_try = began.elapsed() >= patience;
+        if !give_back(Occasion::Request) || is_last_try {
             return;
         }
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(Duration::from_micros(200));
     }
 }
 
@@ -117,9 +123,9 @@ fn give_back(occasion: Occasion) -> bool {
         return false;
     }
     during_call();
-    borrowing::shed(false);
+    borrowing::shed(occasion);
     chunk::shed(occasion);
-    fence::shed();
+    fence::shed(occasion);
     lease::is_waiting()
 }
 
@@ -128,7 +134,7 @@ pub(super) fn reclaim(heap: &Arc<Heap>) {
     during_call();
     fence::collect(true);
     loan::collect(usize::MAX);
-    borrowing::shed(true);
+    borrowing::shed(Occasion::Shortage);
     heap.reap(&Deadline::immediate()).or_report(NOT_FREED);
     chunk::shed(Occasion::Shortage);
     heap.prune_parked(&Deadline::immediate()).or_report(NOT_FREED);

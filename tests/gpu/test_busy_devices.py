@@ -1,0 +1,41 @@
+"""Closing a loan and unpinning wait for the device, so they are put off while it is busy."""
+
+import pytest
+from support.drivers import NEWER_FUNCTIONS
+
+
+@pytest.fixture(params=["new", "old"])
+def driver(request, old):
+    return old if request.param == "old" else {}
+
+
+@pytest.mark.parametrize("has_janitor", [False, True])
+def test_a_loan_is_closed_only_when_the_device_is_idle(on_fake, driver, has_janitor):
+    on_fake("busy_devices:small_loan", has_janitor, **driver)
+
+
+def test_the_janitor_closes_a_large_one_anyway_and_holds_up_no_call(on_fake, driver):
+    on_fake("busy_devices:large_loan_and_janitor", **driver)
+
+
+def test_without_a_janitor_a_later_call_closes_it(on_fake):
+    on_fake("busy_devices:large_loan_and_no_janitor")
+
+
+def test_a_stream_of_loans_does_not_pile_up_on_a_busy_device(on_fake):
+    on_fake("busy_devices:stream_of_loans")
+
+
+def test_memory_is_unpinned_only_when_the_device_is_idle(on_fake, driver):
+    on_fake("busy_devices:pinned_chunk", **driver)
+
+
+def test_stats_leaves_nothing_to_do_during_a_capture_that_nobody_announces(on_fake):
+    on_fake("busy_devices:capture_after_stats")
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("lacking", [(), NEWER_FUNCTIONS], ids=["new", "old"])
+def test_no_call_waits_for_a_real_kernel(programs, real_without, lacking):
+    programs.run("closing_behind_a_kernel.py", env=real_without(*lacking))
