@@ -26,6 +26,18 @@ def test_a_stream_of_loans_does_not_pile_up_on_a_busy_device(on_fake):
     on_fake("busy_devices:stream_of_loans")
 
 
+def test_a_loan_from_an_allocation_that_is_still_open_opens_nothing(on_fake):
+    on_fake("busy_devices:parts_of_one_allocation")
+
+
+def test_a_look_that_an_old_driver_has_yet_to_answer_slows_no_call(on_fake, old):
+    on_fake("busy_devices:release_behind_a_look", **old)
+
+
+def test_a_heap_that_is_short_gets_its_pinned_memory_back_from_a_busy_device(on_fake):
+    on_fake("busy_devices:pinned_chunk_on_a_short_heap", TENSORHOP_BUDGET="64MiB")
+
+
 def test_memory_is_unpinned_only_when_the_device_is_idle(on_fake, driver):
     on_fake("busy_devices:pinned_chunk", **driver)
 

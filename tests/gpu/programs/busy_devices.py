@@ -18,7 +18,7 @@ from support.fake_cuda import (
     spawn,
     values,
 )
-from support.heap_probes import raises
+from support.heap_probes import raises, status
 from tensorhop import _native
 
 MIB = 1 << 20
@@ -29,15 +29,22 @@ faulthandler.dump_traceback_later(DEADLINE, exit=True)
 
 
 def lend(orders, loans):
+    """A size of None takes the part from the last allocation again."""
     for size, part in orders:
-        whole = device_array(0, size, 7)
-        whole.__cuda_array_interface__["shape"] = (part,)
-        loans.put(tensorhop.share(whole))
+        if size:
+            whole = device_array(0, size, 7)
+        interface = {**whole.__cuda_array_interface__, "shape": (part,)}
+        loans.put(tensorhop.share(Part(whole, interface)))
+
+
+class Part:
+    def __init__(self, whole, interface):
+        self.whole, self.__cuda_array_interface__ = whole, interface
 
 
 @contextlib.contextmanager
 def lender():
-    """Gives a function that borrows the first `part` of a new allocation. Device 0 is current."""
+    """Gives a function that borrows the first `part` of an allocation. Device 0 is current."""
     orders, loans = tensorhop.Queue(), tensorhop.Queue()
     process = spawn(lend, orders, loans)
 
@@ -78,15 +85,13 @@ def drop_before_a_kernel(borrow, size, queue):
     return kernel(new_stream())
 
 
-def when_closing(action):
-    thread = threading.Thread(target=lambda: (wait_until(lambda: calls(CLOSE)), action()))
-    thread.start()
-    return thread
+def resume_once_called(function, stream):
+    def resume():
+        wait_until(lambda: calls(function))
+        with on(0):
+            call("fakeStreamResume", stream)
 
-
-def resume(stream):
-    with on(0):
-        call("fakeStreamResume", stream)
+    threading.Thread(target=resume).start()
 
 
 def small_loan(has_janitor):
@@ -124,7 +129,7 @@ def large_loan_and_no_janitor():
         call("fakeStreamPause", stream)
         poll(queue), tensorhop.stats()
         assert calls(CLOSE) == 0
-        when_closing(lambda: resume(stream))
+        resume_once_called(CLOSE, stream)
         wait_until(lambda: tensorhop.stats() and not driver.fakeBytesMapped(0))
 
 
@@ -135,9 +140,46 @@ def stream_of_loans():
         del held
         begin_release(queue)
         call("fakeStreamPause", stream)
-        when_closing(lambda: resume(stream))
+        resume_once_called(CLOSE, stream)
         _next = borrow(MIB)
         assert calls(CLOSE) == 3 and driver.fakeBytesMapped(0) == MIB
+
+
+def parts_of_one_allocation():
+    queue = tensorhop.Queue()
+    with lender() as borrow:
+        borrow(200 * MIB, MIB)
+        begin_release(queue)
+        with kernel(new_stream()):
+            tensorhop.stats()
+            _next = borrow(None, 2 * MIB)
+        assert calls("cuIpcOpenMemHandle_v2") == 1 and calls(CLOSE) == 0
+
+
+def release_behind_a_look():
+    queue = tensorhop.Queue()
+    with lender() as borrow:
+        other = tensorhop.empty(MIB, np.uint8, 0)
+        with drop_before_a_kernel(borrow, MIB, queue):
+            wait_until(lambda: tensorhop.stats() and calls("cuCtxSynchronize") == 2)
+            del other
+            # A call that asked the waiting thread for more would sleep until it gave up.
+            sleeps = int(status("voluntary_ctxt_switches", threading.get_native_id()))
+            for _ in range(100):
+                poll(queue)
+            assert int(status("voluntary_ctxt_switches", threading.get_native_id())) < sleeps + 50
+
+
+def pinned_chunk_on_a_short_heap():
+    queue = tensorhop.Queue()
+    with on(0):
+        stream = new_stream()
+        tensorhop.empty(40 * MIB, np.uint8, pin_memory=True)
+        begin_release(queue)
+        call("fakeStreamPause", stream)
+        resume_once_called(UNPIN, stream)
+        wait_until(lambda: poll(queue, 0.5) or calls(UNPIN))
+        queue.put(np.ones(40 * MIB, np.uint8))
 
 
 def pinned_chunk():

@@ -6,17 +6,38 @@ import time
 import pytest
 import torch
 import tensorhop
-from support import DEADLINE, finish, wait_until
+from support import DEADLINE, wait_until
 from support.gpu import LONG, warm_up
+from support.heap_probes import started
 
 MIB = 1 << 20
 
 
-def lend(orders, loans):
+def launch():
+    """Starts a kernel of about five seconds, and returns the event of its end."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10 * LONG)
+        return torch.cuda.current_stream().record_event()
+
+
+def lend():
     for size in orders:
         loans.put(tensorhop.share(torch.ones(size, dtype=torch.uint8, device="cuda")))
         wait_until(lambda: tensorhop.stats() and not torch.cuda.memory_allocated())
         loans.put("returned")
+
+
+def work_beside():
+    warm_up()
+    questions.get()
+    kernel = launch()
+    for _ in questions:
+        answers.put(kernel.query())
+
+
+def has_ended_beside():
+    questions.put(None)
+    return answers.get(timeout=DEADLINE)
 
 
 def poll(seconds=0):
@@ -24,43 +45,42 @@ def poll(seconds=0):
         queue.get(timeout=seconds)
 
 
-def drop_and_launch(size):
+def borrow_and_drop(size):
     orders.put(size)
-    borrowed = loans.get(timeout=DEADLINE)
-    assert borrowed[-1].item() == 1
-    del borrowed
+    assert loans.get(timeout=DEADLINE)[-1].item() == 1
     poll()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(10 * LONG)
+    # An older driver's thread has to pass the release's mark before the next kernel starts.
+    time.sleep(0.02)
 
 
-if __name__ == "__main__":
-    queue, orders, loans = (tensorhop.Queue() for _ in range(3))
-    lender = tensorhop.get_context("fork").Process(target=lend, args=(orders, loans), daemon=True)
-    lender.start()
-    warm_up()
-    side, values = torch.cuda.Stream(), torch.ones(1024, device="cuda")
-    queue.put(values), queue.get(timeout=DEADLINE)
+queue, orders, loans, questions, answers = (tensorhop.Queue() for _ in range(5))
+started(lend), started(work_beside)
+warm_up()
+values = torch.ones(1024, device="cuda")
+queue.put(values), queue.get(timeout=DEADLINE)
 
-    tensorhop.empty(MIB, torch.uint8, pin_memory=True)
-    drop_and_launch(16 * MIB)
-    poll(), poll(3), tensorhop.stats()
-    queue.put(values)
-    assert queue.get(timeout=DEADLINE).min().item() == 1
-    assert not side.query(), "a call waited for the device"
-    side.synchronize()
-    assert loans.get(timeout=DEADLINE) == "returned"
+tensorhop.empty(MIB, torch.uint8, pin_memory=True)
+borrow_and_drop(16 * MIB)
+kernel = launch()
+poll(), poll(3), tensorhop.stats()
+queue.put(values)
+assert queue.get(timeout=DEADLINE).min().item() == 1
+assert not kernel.query(), "a call waited for the device"
+kernel.synchronize()
+assert loans.get(timeout=DEADLINE) == "returned"
 
-    # This one is too large to put off. While the janitor closes it, calls that queue no work go on.
-    other = tensorhop.empty(MIB, torch.uint8, "cuda")
-    drop_and_launch(512 * MIB)
-    poll(3)
-    del other
-    began = time.monotonic()
-    poll(), poll(0.01), tensorhop.stats(), queue.put(torch.ones(3))
-    print(f"The calls took {time.monotonic() - began:.3f} s.")
-    assert not side.query(), "a call waited for the device"
-    assert loans.get(timeout=DEADLINE) == "returned"
-    orders.shutdown()
-    finish(lender)
+# This one is too large to put off. While the janitor closes it, calls that queue no work go on.
+other = tensorhop.empty(MIB, torch.uint8, "cuda")
+borrow_and_drop(512 * MIB)
+kernel = launch()
+poll(3)
+del other
+poll(), poll(0.01), tensorhop.stats(), queue.put(torch.ones(3)), queue.get()
+assert not kernel.query(), "a call waited for the device"
+assert loans.get(timeout=DEADLINE) == "returned"
+
+questions.put("launch")
+assert not has_ended_beside()
+borrow_and_drop(16 * MIB)
+assert loans.get(timeout=DEADLINE) == "returned"
+assert not has_ended_beside(), "another process's kernel kept a loan open"

@@ -8,7 +8,7 @@
 //! Closing [waits for the device](super::lull), so a busy process puts it off. That is bounded: with too
 //! much put off, it closes all before it opens another, or else after a second.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -57,28 +57,35 @@ struct Mappings {
     unwanted: Unwanted,
 }
 
-/// The mappings that are yet to be closed. The driver counts opens, so one may be opened again meanwhile.
+/// The mappings that are yet to be closed.
 #[derive(Default)]
 struct Unwanted {
-    mappings: Vec<Arc<Borrowed>>,
+    mappings: BTreeMap<Key, Arc<Borrowed>>,
     bytes: u64,
     too_many_since: Option<u64>,
 }
 
 impl Unwanted {
-    fn push(&mut self, borrowed: Arc<Borrowed>) {
+    fn add(&mut self, key: Key, borrowed: Arc<Borrowed>) {
+        // Two threads may have opened one allocation. The driver counts that, so this closes nothing.
+        drop(self.take(&key));
         self.bytes += borrowed.size;
-        self.mappings.push(borrowed);
+        self.mappings.insert(key, borrowed);
         if self.bytes > PUT_OFF_BYTES {
             self.too_many_since.get_or_insert_with(sys::millis);
         }
     }
 
-    fn pop(&mut self) -> Option<Arc<Borrowed>> {
-        let borrowed = self.mappings.pop()?;
+    fn take(&mut self, key: &Key) -> Option<Arc<Borrowed>> {
+        let borrowed = self.mappings.remove(key)?;
         self.bytes -= borrowed.size;
         self.too_many_since.take_if(|_| self.bytes <= PUT_OFF_BYTES);
         Some(borrowed)
+    }
+
+    fn take_any(&mut self) -> Option<Arc<Borrowed>> {
+        let key = *self.mappings.first_key_value()?.0;
+        self.take(&key)
     }
 }
 
@@ -107,6 +114,27 @@ fn open_successor(loan: &Hold, deadline: &Deadline<'_>) -> Result<Option<Lease>>
     Ok(Some(lease))
 }
 
+/// Opens a loan's allocation. `None` if its lender has gone.
+fn map(gpu: &'static Gpu, loan: &Hold, deadline: &Deadline<'_>) -> Result<Option<Arc<Borrowed>>> {
+    let (heap, body) = (loan.heap(), loan.body::<LoanBody>(LOAN)?);
+    let (handle, size) = (IpcHandle(U64::load_bytes(&body.handle)), body.allocation_size.get());
+    let (lender, hold) = (body.lender_serial.get(), loan.duplicate(deadline)?);
+    heap.mark_cuda_user();
+    let open = || {
+        close_if_too_many();
+        IpcMapping::open(gpu, handle)
+    };
+    let mapping = match heap.is_alive(lender).then(|| deadline.detach(open)) {
+        Some(Ok(mapping)) => mapping,
+        Some(Err(error)) if heap.is_alive(lender) && body.is_closed.get() == 0 => {
+            return Err(error);
+        }
+        _ => return Ok(None),
+    };
+    let (is_worth_caching, used_at) = (length(loan) <= size / 2, 0.into());
+    Ok(Some(Arc::new(Borrowed { mapping, loan: hold, size, is_worth_caching, used_at })))
+}
+
 pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
     if let Some(successor) = open_successor(&loan, deadline)? {
         return Ok(successor);
@@ -120,7 +148,8 @@ pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
         deadline.detach(|| Gpu::with_uuid(uuid))?
     };
     let (place, lender) = (Place::Device(gpu.index), body.lender_serial.get());
-    if lender == heap.serial()? {
+    let serial = heap.serial()?;
+    if lender == serial {
         let address = body.address.get() as usize;
         return Ok(Lease::new(loan, Arc::new(()), place, (address, len)));
     }
@@ -129,25 +158,16 @@ pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
     let borrowed = match known {
         Some(borrowed) => borrowed,
         None => {
-            let (handle, size) =
-                (IpcHandle(U64::load_bytes(&body.handle)), body.allocation_size.get());
-            let hold = loan.duplicate(deadline)?;
-            heap.mark_cuda_user();
-            let open = || {
-                close_if_too_many();
-                IpcMapping::open(gpu, handle)
-            };
-            let opened = heap.is_alive(lender).then(|| deadline.detach(open));
-            let mapping = match opened {
-                Some(Ok(mapping)) => mapping,
-                Some(Err(error)) if heap.is_alive(lender) && body.is_closed.get() == 0 => {
-                    return Err(error);
+            let put_off = sys::lock(MAPPINGS.get()).unwanted.take(&key);
+            let fresh = match put_off
+                .map_or_else(|| map(gpu, &loan, deadline), |it| Ok(Some(it)))?
+            {
+                Some(fresh) => fresh,
+                None => {
+                    return open_successor(&loan, deadline)?.ok_or_else(|| lender_is_gone(body));
                 }
-                _ => return open_successor(&loan, deadline)?.ok_or_else(|| lender_is_gone(body)),
             };
-            let (is_worth_caching, used_at) = (len <= size / 2, 0.into());
-            let fresh = Arc::new(Borrowed { mapping, loan: hold, size, is_worth_caching, used_at });
-            let me = 1 << (heap.serial()? % u64::BITS);
+            let me = 1 << (serial % u64::BITS);
             let came_before = body.borrowers.0.fetch_or(me, Relaxed) & me != 0;
             // Tensors that live for less than a review's period would pile up between reviews.
             let is_old = sys::millis() >= body.made_at.get().saturating_add(REVIEW_MS);
@@ -185,7 +205,7 @@ pub(super) fn is_review_due() -> bool {
 fn close_unwanted(occasion: Occasion) -> bool {
     while !sys::lock(MAPPINGS.get()).unwanted.mappings.is_empty() {
         let Some(_permit) = lull::permit(occasion) else { return true };
-        let next = sys::lock(MAPPINGS.get()).unwanted.pop();
+        let next = sys::lock(MAPPINGS.get()).unwanted.take_any();
         drop(next);
     }
     false
@@ -203,7 +223,7 @@ fn close_if_too_many() {
 pub(super) fn shed(occasion: Occasion) -> bool {
     let Some(_no_capture) = capture::exclude() else { return true };
     let (now, mut cached) = (sys::millis(), 0);
-    // Without it, nothing is closed in a process that makes no further call.
+    // Only the janitor would close a regular mapping in a process that makes no further call.
     let has_janitor = capture::are_all_announced();
     let mut mappings = sys::lock(MAPPINGS.get());
     let Mappings { passing, regular, unwanted } = &mut *mappings;
@@ -227,7 +247,7 @@ pub(super) fn shed(occasion: Occasion) -> bool {
         cached += if stays { borrowed.size } else { 0 };
         !stays
     };
-    passing.extract_if(goes).for_each(|(_, borrowed)| unwanted.push(borrowed));
+    passing.extract_if(goes).for_each(|(key, borrowed)| unwanted.add(key, borrowed));
     let is_overdue = unwanted.too_many_since.is_some_and(|since| now >= since + PUT_OFF_MS);
     let any_stays = cached != 0 || !regular.is_empty();
     drop(mappings);

@@ -6,7 +6,6 @@
 //! idle for a while.
 #![allow(unsafe_code)]
 
-use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -409,17 +408,28 @@ pub(super) fn shed(occasion: Occasion) -> bool {
     let (now, mut chunks) = (sys::millis(), sys::lock(CHUNKS.get()));
     let since_last =
         || now.saturating_sub(WAITED_AT.swap(now, Relaxed)).min(SLICE.as_millis() as u64);
-    let (watched, mut shed) =
-        (if occasion == Occasion::Wait { since_last() } else { 0 }, Vec::new());
-    let permit = LazyCell::new(|| lull::permit(occasion));
-    chunks.retain(|_, chunk| {
-        let goes =
-            chunk.may_go(occasion, now, watched) && (!chunk.is_registered() || permit.is_some());
-        shed.extend(goes.then(|| chunk.clone()));
-        !goes
+    let watched = if occasion == Occasion::Wait { since_last() } else { 0 };
+    let (mut shed, mut registered) = (Vec::new(), Vec::new());
+    chunks.retain(|&key, chunk| match chunk.may_go(occasion, now, watched) {
+        true if chunk.is_registered() => {
+            registered.push((key, !chunk.hold.heap().can_spare(0)));
+            true
+        }
+        goes => {
+            shed.extend(goes.then(|| chunk.clone()));
+            !goes
+        }
     });
-    let any_left = !chunks.is_empty();
     drop(chunks);
     drop(shed);
-    any_left
+    for (key, is_needed) in registered {
+        if let Some(_permit) = lull::permit(if is_needed { Occasion::Shortage } else { occasion }) {
+            let mut chunks = sys::lock(CHUNKS.get());
+            let is_due = chunks.get(&key).is_some_and(|chunk| chunk.may_go(occasion, now, 0));
+            let gone = is_due.then(|| chunks.remove(&key));
+            drop(chunks);
+            drop(gone);
+        }
+    }
+    !sys::lock(CHUNKS.get()).is_empty()
 }

@@ -6,7 +6,6 @@
 //! time. Where the device cannot write to the host, the stream calls a function that does.
 #![allow(unsafe_code)]
 
-use std::cell::LazyCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
@@ -250,13 +249,14 @@ pub(super) fn any_outstanding() -> bool {
 
 pub(super) fn shed(occasion: Occasion) {
     let Some(_no_capture) = capture::exclude() else { return };
-    let (now, permit) = (sys::millis(), LazyCell::new(|| lull::permit(occasion)));
+    let now = sys::millis();
     let is_unused = |page: &mut Page| {
         now > page.used_at + IDLE_MS
             && !registry::is_home(page.hold.heap())
             && (0..WORDS).all(|word| page.has_landed(word))
-            && permit.is_some()
     };
+    let any_is_unused = sys::lock(FENCES.get()).pages.iter_mut().any(is_unused);
+    let Some(_permit) = any_is_unused.then(|| lull::permit(occasion)).flatten() else { return };
     let shed: Vec<_> = sys::lock(FENCES.get()).pages.extract_if(.., is_unused).collect();
     drop(shed);
 }

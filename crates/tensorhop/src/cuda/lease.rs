@@ -137,6 +137,10 @@ pub(super) fn record() {
     {
         return;
     }
+    // Such a mark would be void: it has to begin during this call.
+    if !capture::are_all_announced() && marks::is_taken() {
+        return;
+    }
     let Some(_guards) = capture::exclude().zip(lull::unless_draining()) else { return };
     let mut claims = std::mem::take(&mut retiring.unrecorded);
     drop(retiring);

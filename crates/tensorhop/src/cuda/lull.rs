@@ -32,7 +32,7 @@ static DRAINING: PerProcess<RwLock<()>> = PerProcess::new();
 /// When calls may look again, after one of them has found a device busy.
 static NEXT_LOOK: AtomicU64 = AtomicU64::new(0);
 
-/// Leave to make such a call, while this lives.
+/// Permission to make such a call, while this lives.
 pub(super) enum Permit {
     Idle { _guard: RwLockReadGuard<'static, ()> },
     Forced { _guard: RwLockWriteGuard<'static, ()> },
@@ -46,29 +46,25 @@ pub(super) fn unless_draining() -> Option<RwLockReadGuard<'static, ()>> {
 /// `None` if a device is busy, and that call can be put off. The caller must keep captures from
 /// starting. What another thread launches after this has looked is still waited for.
 pub(super) fn permit(occasion: Occasion) -> Option<Permit> {
+    if occasion == Occasion::Shortage {
+        let _guard = DRAINING.get().write().unwrap_or_else(PoisonError::into_inner);
+        return Some(Permit::Forced { _guard });
+    }
+    // An older driver answers through another thread, which then spins until the device is done.
+    // The patience is short, because work that is launched during it goes unseen.
+    let (patience_us, pause_ms) = if marks::can_overlap() { (200, 20) } else { (1000, 500) };
     let is_hurried = matches!(occasion, Occasion::Call | Occasion::Wait);
-    // An idle device answers in microseconds, or after another process's time slice.
-    let patience = match occasion {
-        Occasion::Call | Occasion::Wait => Duration::from_micros(200),
-        Occasion::Janitor => Duration::from_millis(2),
-        Occasion::Request => Duration::from_millis(20),
-        Occasion::Shortage => {
-            let _guard = DRAINING.get().write().unwrap_or_else(PoisonError::into_inner);
-            return Some(Permit::Forced { _guard });
-        }
-    };
     if is_hurried && sys::millis() < NEXT_LOOK.load(Relaxed) {
         return None;
     }
     let _guard = unless_draining()?;
     // Pinned memory belongs to every context, and a loan to those of its device's peers.
     let active = gpus().ok()?.iter().filter(|gpu| gpu.is_active()).collect();
-    if marks::fall_idle(active, patience) {
+    if marks::fall_idle(active, Duration::from_micros(patience_us)) {
         return Some(Permit::Idle { _guard });
     }
     if is_hurried {
-        // With an older driver, each look leaves a thread spinning until the device is done.
-        NEXT_LOOK.store(sys::millis() + if marks::can_overlap() { 20 } else { 500 }, Relaxed);
+        NEXT_LOOK.store(sys::millis() + pause_ms, Relaxed);
     }
     None
 }

@@ -155,6 +155,11 @@ pub(super) fn stop_waiting() {
     }
 }
 
+/// Whether a new mark would queue behind one that an older driver's thread is still waiting for.
+pub(super) fn is_taken() -> bool {
+    sys::lock(WAITERS.get()).inboxes.values().any(|(_, last)| last.get().is_none())
+}
+
 /// Whether all the work that is queued on these devices ends within `patience`. The caller must keep
 /// captures from starting meanwhile.
 pub(super) fn fall_idle(gpus: Vec<&'static Gpu>, patience: Duration) -> bool {
@@ -167,8 +172,7 @@ pub(super) fn fall_idle(gpus: Vec<&'static Gpu>, patience: Duration) -> bool {
             holds => return holds,
         }
     };
-    // Requests would otherwise pile up behind a thread that is still waiting.
-    holds_in_time(&|| sys::lock(WAITERS.get()).inboxes.values().all(|it| it.1.get().is_some()))
+    holds_in_time(&|| !is_taken())
         && Mark::new(gpus).or_report(NOT_RELEASED).is_some_and(|mark| {
             holds_in_time(&|| mark.progress() != Progress::Pending)
                 && mark.progress() == Progress::Passed

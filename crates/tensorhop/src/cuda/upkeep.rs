@@ -97,7 +97,12 @@ pub(crate) fn during_call() {
 
 /// What a process does before it sleeps. Says whether to look again soon.
 pub(crate) fn before_sleep() -> bool {
-    give_back(Occasion::Wait)
+    if !ACTIVE.load(Relaxed) {
+        return false;
+    }
+    during_call();
+    shed(Occasion::Wait);
+    lease::is_waiting()
 }
 
 /// What it does when the program asks what it holds.
@@ -108,25 +113,20 @@ pub(crate) fn when_asked() {
     // An idle device passes a mark in far less than this, even one that an older driver leaves to
     // another thread.
     let patience = Duration::from_millis(if marks::can_overlap() { 2 } else { 20 });
-    let began = Instant::now();
-    loop {
-        let is_last_try = began.elapsed() >= patience;
-        if !give_back(Occasion::Request) || is_last_try {
-            return;
-        }
+    let (began, mut is_last_try) = (Instant::now(), false);
+    during_call();
+    while !is_last_try && (lease::is_waiting() || lease::has_unrecorded() || marks::is_taken()) {
         std::thread::sleep(Duration::from_micros(200));
+        is_last_try = began.elapsed() >= patience;
+        during_call();
     }
+    shed(Occasion::Request);
 }
 
-fn give_back(occasion: Occasion) -> bool {
-    if !ACTIVE.load(Relaxed) {
-        return false;
-    }
-    during_call();
+fn shed(occasion: Occasion) {
     borrowing::shed(occasion);
     chunk::shed(occasion);
     fence::shed(occasion);
-    lease::is_waiting()
 }
 
 /// Gives back all that can be, after an allocation has failed.
