@@ -18,7 +18,7 @@ def test_the_janitor_closes_a_large_one_anyway_and_holds_up_no_call(on_fake, dri
     on_fake("busy_devices:large_loan_and_janitor", **driver)
 
 
-def test_without_a_janitor_a_later_call_closes_it(on_fake):
+def test_without_a_janitor_a_later_call_closes_it_but_not_with_the_gil(on_fake):
     on_fake("busy_devices:large_loan_and_no_janitor")
 
 
@@ -32,6 +32,18 @@ def test_a_loan_from_an_allocation_that_is_still_open_opens_nothing(on_fake):
 
 def test_a_look_that_an_old_driver_has_yet_to_answer_slows_no_call(on_fake, old):
     on_fake("busy_devices:release_behind_a_look", **old)
+
+
+def test_looks_on_an_old_driver_leave_room_for_releases(on_fake, old):
+    on_fake("busy_devices:release_between_looks", **old)
+
+
+def test_a_limit_on_bytes_holds_behind_a_look(on_fake, old):
+    on_fake("busy_devices:limit_behind_another_wait", 1, "cuCtxSynchronize", 2, **old)
+
+
+def test_a_limit_on_bytes_holds_behind_a_close(on_fake):
+    on_fake("busy_devices:limit_behind_another_wait", 300, "cuIpcCloseMemHandle", 1)
 
 
 def test_a_heap_that_is_short_gets_its_pinned_memory_back_from_a_busy_device(on_fake):

@@ -4,11 +4,13 @@ import contextlib
 import faulthandler
 import queue as standard
 import threading
+import time
 
 import numpy as np
 import tensorhop
 from support import DEADLINE, finish, wait_until
 from support.fake_cuda import (
+    address,
     call,
     calls,
     device_array,
@@ -76,7 +78,9 @@ def begin_release(queue):
     """Have what was dropped wait for the work that is queued now, and for no later work."""
     marks = ("cuCtxRecordEvent", "cuCtxSynchronize")
     before = calls(*marks)
-    wait_until(lambda: poll(queue) or calls(*marks) > before)
+    # This keeps a further call from ending the release too.
+    with kernel(new_stream()):
+        wait_until(lambda: poll(queue) or calls(*marks) > before)
 
 
 def drop_before_a_kernel(borrow, size, queue):
@@ -127,7 +131,9 @@ def large_loan_and_no_janitor():
         borrow(300 * MIB)
         begin_release(queue)
         call("fakeStreamPause", stream)
-        poll(queue), tensorhop.stats()
+        poll(queue)
+        time.sleep(1.3)  # It is overdue after a second.
+        poll(queue)
         assert calls(CLOSE) == 0
         resume_once_called(CLOSE, stream)
         wait_until(lambda: tensorhop.stats() and not driver.fakeBytesMapped(0))
@@ -168,6 +174,53 @@ def release_behind_a_look():
             for _ in range(100):
                 poll(queue)
             assert int(status("voluntary_ctxt_switches", threading.get_native_id())) < sleeps + 50
+
+
+def release_between_looks():
+    queue, kept = tensorhop.Queue(), []
+    with lender() as borrow:
+        stream, dropped = new_stream(), tensorhop.empty(MIB, np.uint8, 0)
+        borrow(MIB)
+        begin_release(queue)
+        call("fakeStreamPause", stream)
+        tensorhop.stats()
+        place = address(dropped).value
+        del dropped
+
+        def is_used_again_after_a_step():
+            call("fakeStreamResume", stream), call("fakeStreamPause", stream)
+            time.sleep(0.6)  # So every call is due to look at the device.
+            kept.append(tensorhop.empty(MIB, np.uint8, 0))
+            return address(kept[-1]).value == place
+
+        wait_until(is_used_again_after_a_step, seconds=20)
+        call("fakeStreamResume", stream)
+
+
+def send_forty(queue):
+    source = device_array(0, MIB)
+    for _ in range(40):
+        queue.put(source)
+
+
+def limit_behind_another_wait(loan_mib, function, count):
+    """The other wait has begun when the driver's function has been called so often."""
+    queue, empty = tensorhop.Queue(maxbytes=8 * MIB), tensorhop.Queue()
+    sender = spawn(send_forty, queue)
+    wait_until(queue.full)
+    with lender() as borrow:
+        with drop_before_a_kernel(borrow, loan_mib * MIB, empty):
+            _native.set_all_captures_announced(loan_mib > 256)
+            wait_until(lambda: tensorhop.stats() and calls(function) == count)
+            taken = 0
+            with raises(standard.Empty):
+                while True:
+                    queue.get_nowait()
+                    taken += 1
+            assert 0 < taken < 6
+        for _ in range(40 - taken):
+            queue.get(timeout=DEADLINE)
+    finish(sender)
 
 
 def pinned_chunk_on_a_short_heap():

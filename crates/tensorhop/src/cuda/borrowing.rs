@@ -251,6 +251,8 @@ pub(super) fn shed(occasion: Occasion) -> bool {
     let is_overdue = unwanted.too_many_since.is_some_and(|since| now >= since + PUT_OFF_MS);
     let any_stays = cached != 0 || !regular.is_empty();
     drop(mappings);
-    let must_close = is_overdue && (occasion == Occasion::Janitor || !has_janitor);
+    // A call that does not sleep may have a lock that the device's work needs, such as the GIL.
+    let may_wait = occasion == Occasion::Janitor || !has_janitor && occasion != Occasion::Call;
+    let must_close = is_overdue && may_wait;
     close_unwanted(if must_close { Occasion::Shortage } else { occasion }) || any_stays
 }

@@ -74,6 +74,8 @@ struct Batch {
 #[derive(Default)]
 struct Retiring {
     unrecorded: Vec<(Place, Claim)>,
+    /// Since when another wait for the device has kept those from being recorded.
+    held_up_since: Option<u64>,
     batches: VecDeque<Batch>,
 }
 
@@ -137,11 +139,14 @@ pub(super) fn record() {
     {
         return;
     }
+    let Some(_no_capture) = capture::exclude() else { return };
     // Such a mark would be void: it has to begin during this call.
-    if !capture::are_all_announced() && marks::is_taken() {
+    let would_be_late = !capture::are_all_announced() && marks::is_taken();
+    let Some(_no_drain) = lull::unless_draining().filter(|_| !would_be_late) else {
+        retiring.held_up_since.get_or_insert_with(sys::millis);
         return;
-    }
-    let Some(_guards) = capture::exclude().zip(lull::unless_draining()) else { return };
+    };
+    retiring.held_up_since = None;
     let mut claims = std::mem::take(&mut retiring.unrecorded);
     drop(retiring);
     let mark = mark(&claims).or_report(NOT_RELEASED);
@@ -186,8 +191,10 @@ impl Backlog {
     /// itself be waiting for this process.
     pub(crate) fn exceeds(&self, allowed: u64) -> bool {
         const PATIENCE_MS: u64 = 2000;
-        let is_recent = |oldest: &Batch| sys::millis() < oldest.recorded_at + PATIENCE_MS;
-        self.0.load(Relaxed) > allowed
-            && sys::lock(RETIRING.get()).batches.front().is_some_and(is_recent)
+        self.0.load(Relaxed) > allowed && {
+            let retiring = sys::lock(RETIRING.get());
+            let oldest = retiring.batches.front().map(|batch| batch.recorded_at);
+            oldest.or(retiring.held_up_since).is_some_and(|at| sys::millis() < at + PATIENCE_MS)
+        }
     }
 }

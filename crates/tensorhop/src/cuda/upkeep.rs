@@ -82,10 +82,12 @@ pub(super) fn activate() {
 pub(crate) fn during_call() {
     #[cold]
     fn work() {
-        if lease::collect() || borrowing::is_review_due() {
+        let any_ended = lease::collect();
+        // First, since a look at the device would take an older driver's one thread from it.
+        lease::record();
+        if any_ended || borrowing::is_review_due() {
             borrowing::shed(Occasion::Call);
         }
-        lease::record();
         fence::collect(false);
         loan::collect(4);
         CHORE.request();
