@@ -225,12 +225,3 @@ extern "C" fn cuEventQuery(event: usize) -> Code {
         ensure(s.streams.reached(context, recorded), NOT_READY)
     })
 }
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventDestroy_v2(event: usize) -> Code {
-    call("cuEventDestroy_v2", |s| {
-        s.event(event)?;
-        s.streams.events.remove(&event);
-        Ok(())
-    })
-}

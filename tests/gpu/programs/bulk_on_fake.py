@@ -41,8 +41,8 @@ def without_the_kernel():
 
 
 class OnDevice:
-    def __init__(self, interface):
-        self.__cuda_array_interface__ = interface
+    def __init__(self, interface, owner=None):
+        self.__cuda_array_interface__, self.owner = interface, owner
 
 
 def views():
@@ -155,25 +155,30 @@ def regular_loans(ending):
         kill(lender)
 
 
-def stream(queue):
+def send_forty(queue):
     source = device_array(0, MIB, 3)
     for _ in range(40):
         queue.put(source)
 
 
+def take_all_that_are_ready(queue):
+    taken = 0
+    with pytest.raises(standard.Empty):
+        while True:
+            queue.get_nowait()
+            taken += 1
+    return taken
+
+
 def slow_stream():
     queue = tensorhop.Queue(maxbytes=8 * MIB)
-    sender = spawn(stream, queue)
+    sender = spawn(send_forty, queue)
     wait_until(queue.full)
     with on(0):
         call("fakeStreamPause", None)
         # What was dropped from elsewhere holds nothing up.
         tensorhop.empty(64 * MIB, np.uint8, "cuda")
-        taken = 0
-        with pytest.raises(standard.Empty):
-            while True:
-                queue.get_nowait()
-                taken += 1
+        taken = take_all_that_are_ready(queue)
         assert taken == 3 and queue.qsize() >= 5
         # The stream might be waiting for this very process, so that does not last.
         queue.get(timeout=DEADLINE)

@@ -20,10 +20,11 @@ from support.fake_cuda import (
     spawn,
     values,
 )
-from support.heap_probes import raises, status
+from support.heap_probes import MIB, raises, status
 from tensorhop import _native
 
-MIB = 1 << 20
+from gpu.programs.bulk_on_fake import OnDevice, send_forty, take_all_that_are_ready
+
 CLOSE, UNPIN = "cuIpcCloseMemHandle", "cuMemHostUnregister"
 
 # A call that waits for a paused stream never ends, and may have the GIL.
@@ -36,12 +37,7 @@ def lend(orders, loans):
         if size:
             whole = device_array(0, size, 7)
         interface = {**whole.__cuda_array_interface__, "shape": (part,)}
-        loans.put(tensorhop.share(Part(whole, interface)))
-
-
-class Part:
-    def __init__(self, whole, interface):
-        self.whole, self.__cuda_array_interface__ = whole, interface
+        loans.put(tensorhop.share(OnDevice(interface, whole)))
 
 
 @contextlib.contextmanager
@@ -197,12 +193,6 @@ def release_between_looks():
         call("fakeStreamResume", stream)
 
 
-def send_forty(queue):
-    source = device_array(0, MIB)
-    for _ in range(40):
-        queue.put(source)
-
-
 def limit_behind_another_wait(loan_mib, function, count):
     """The other wait has begun when the driver's function has been called so often."""
     queue, empty = tensorhop.Queue(maxbytes=8 * MIB), tensorhop.Queue()
@@ -212,11 +202,7 @@ def limit_behind_another_wait(loan_mib, function, count):
         with drop_before_a_kernel(borrow, loan_mib * MIB, empty):
             _native.set_all_captures_announced(loan_mib > 256)
             wait_until(lambda: tensorhop.stats() and calls(function) == count)
-            taken = 0
-            with raises(standard.Empty):
-                while True:
-                    queue.get_nowait()
-                    taken += 1
+            taken = take_all_that_are_ready(queue)
             assert 0 < taken < 6
         for _ in range(40 - taken):
             queue.get(timeout=DEADLINE)

@@ -8,9 +8,7 @@ import torch
 import tensorhop
 from support import DEADLINE, wait_until
 from support.gpu import LONG, warm_up
-from support.heap_probes import started
-
-MIB = 1 << 20
+from support.heap_probes import MIB, started
 
 
 def launch():

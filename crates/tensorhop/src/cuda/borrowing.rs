@@ -159,13 +159,9 @@ pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
         Some(borrowed) => borrowed,
         None => {
             let put_off = sys::lock(MAPPINGS.get()).unwanted.take(&key);
-            let fresh = match put_off
-                .map_or_else(|| map(gpu, &loan, deadline), |it| Ok(Some(it)))?
-            {
-                Some(fresh) => fresh,
-                None => {
-                    return open_successor(&loan, deadline)?.ok_or_else(|| lender_is_gone(body));
-                }
+            let mapped = if put_off.is_some() { put_off } else { map(gpu, &loan, deadline)? };
+            let Some(fresh) = mapped else {
+                return open_successor(&loan, deadline)?.ok_or_else(|| lender_is_gone(body));
             };
             let me = 1 << (serial % u64::BITS);
             let came_before = body.borrowers.0.fetch_or(me, Relaxed) & me != 0;

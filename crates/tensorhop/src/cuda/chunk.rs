@@ -389,9 +389,9 @@ impl Chunk {
         }
         let idle = match occasion {
             Occasion::Shortage => return true,
+            Occasion::Janitor if self.is_registered() => return false,
             // After a pause, as between two epochs, a registered chunk is about to be needed again.
             // So the time in which the program made no call does not count.
-            Occasion::Janitor if self.is_registered() => return false,
             Occasion::Wait if self.is_registered() => {
                 self.seen_idle.fetch_add(watched, Relaxed) + watched
             }

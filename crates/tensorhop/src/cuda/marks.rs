@@ -49,6 +49,12 @@ struct Waiters {
     have_stopped: bool,
 }
 
+impl Waiters {
+    fn any_is_waiting(&self) -> bool {
+        self.inboxes.values().any(|(_, last)| last.get().is_none())
+    }
+}
+
 static SPARE_EVENTS: PerProcess<Mutex<Vec<(u32, Handle)>>> = PerProcess::new();
 static WAITERS: PerProcess<Mutex<Waiters>> = PerProcess::new();
 
@@ -146,18 +152,16 @@ fn request(gpu: &'static Gpu) -> Result<Outcome> {
 /// Gets the waiting threads out of the driver, which is about to be taken down.
 pub(super) fn stop_waiting() {
     const PATIENCE: Duration = Duration::from_secs(2);
-    let (began, mut waiters) = (Instant::now(), sys::lock(WAITERS.get()));
-    waiters.have_stopped = true;
-    let inboxes = std::mem::take(&mut waiters.inboxes);
-    drop(waiters);
-    while inboxes.values().any(|(_, last)| last.get().is_none()) && began.elapsed() < PATIENCE {
+    let (began, stopped) = (Instant::now(), Waiters { have_stopped: true, ..Waiters::default() });
+    let waiters = std::mem::replace(&mut *sys::lock(WAITERS.get()), stopped);
+    while waiters.any_is_waiting() && began.elapsed() < PATIENCE {
         std::thread::sleep(A_MOMENT);
     }
 }
 
 /// Whether a new mark would queue behind one that an older driver's thread is still waiting for.
 pub(super) fn is_taken() -> bool {
-    sys::lock(WAITERS.get()).inboxes.values().any(|(_, last)| last.get().is_none())
+    sys::lock(WAITERS.get()).any_is_waiting()
 }
 
 /// Whether all the work that is queued on these devices ends within `patience`. The caller must keep
