@@ -27,7 +27,7 @@ CachedFunction: type = type(functools.cache(len))
 _IS_HEAP_TYPE = 1 << 9
 # What multiprocessing can send beyond pickle: connections, sockets, CUDA events.
 REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-# The values of a pickler's `attention`: see the binding's `sieve.rs`.
+# The values of a pickler's `attention`: see the binding's `reducer_filter.rs`.
 _CODE, _EVERYTHING = 1, 2
 
 

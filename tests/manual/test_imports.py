@@ -11,7 +11,7 @@ from support import ROOT
 LIBRARY = ROOT / "crates/tensorhop/src"
 BINDING = ROOT / "crates/tensorhop-python/src"
 # Each folder may use those before it.
-ORDER = ["sys", "shm", "heap", "cuda", "tensor", "message", "link", "channel", "sync"]
+ORDER = ["sys", "shm", "heap", "cuda", "tensor", "message", "link", "channel", "sync", "stats"]
 # The one use that goes back on purpose. The comment in that file gives the reason.
 CALLBACK = ("cuda/mod.rs", "cuda/upkeep.rs")
 

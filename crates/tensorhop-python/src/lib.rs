@@ -1,91 +1,63 @@
 //! `tensorhop._native`: converts Python's objects and calls the library. It imports no framework;
 //! the package's adapters hand it what it needs of each.
 
-mod array;
-mod cached;
-mod call;
-mod calling;
-mod capture;
-mod census;
-mod channels;
-mod decode;
-mod deferred;
-mod delivery;
-mod encode;
-mod frameworks;
-mod freezing;
-mod frozen;
-mod graph;
-mod keys;
-mod logging;
-mod memory;
-mod ndarray;
-mod notices;
-mod pipes;
-mod policy;
-mod queue;
-mod segments;
-mod semlock;
-mod sending;
-mod service;
-mod serving;
-mod sieve;
-mod store;
+mod arrays;
+mod channel;
+mod codec;
+mod runtime;
 mod sync;
-mod tickets;
 mod torch;
-mod type_tags;
-mod wire;
+mod transport;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
     use tensorhop::raw;
 
-    use crate::call::Call;
+    use crate::runtime::call::Call;
     #[pymodule_export]
     use crate::{
-        array::{Array, View},
-        call::install,
-        calling::{Pending, Tracker},
-        capture::{Capture, set_all_captures_announced},
-        census::{budget, census},
-        channels::{Channel, Event, Keeper, Latest, Watch},
-        delivery::Delivery,
-        frameworks::is_plain,
-        freezing::Freezer,
-        frozen::{FrozenDict, FrozenList},
-        graph::Graph,
-        logging::reports,
-        memory::{
+        arrays::array::{Array, View},
+        arrays::ndarray::Buffers,
+        arrays::policy::SendPolicy,
+        channel::base::{Channel, Event, Keeper, Latest, Watch},
+        channel::calling::{Pending, Tracker},
+        channel::freezer::Freezer,
+        channel::frozen::{FrozenDict, FrozenList},
+        channel::queue::{Queue, Tries},
+        channel::service::Service,
+        channel::serving::Server,
+        channel::status::{Wait, set_name},
+        channel::store::Store,
+        codec::delivery::Delivery,
+        codec::frameworks::is_plain,
+        codec::graph::Graph,
+        codec::reducer_filter::Sieve,
+        codec::segments::Segments,
+        codec::sharing::{
             Placement, address_of, adopt, copies, empty, is_shared, is_shared_buffer,
             is_shared_range, lend, pinned_twin, plan_copy,
         },
-        ndarray::Buffers,
-        notices::{Wait, set_name},
-        pipes::{Handoff, is_small_and_plain},
-        policy::SendPolicy,
-        queue::{Queue, Tries},
-        segments::Segments,
-        semlock::{SemLock, mark_exiting},
-        service::Service,
-        serving::Server,
-        sieve::Sieve,
-        store::Store,
-        sync::{Barrier, Condition, Place, Storage},
-        tickets::{Anchor, ChildKeeper, Heap, home, inherit, receive, send, spend},
+        runtime::call::install,
+        runtime::logging::reports,
+        runtime::stats::{budget, census},
+        sync::primitives::{Barrier, Condition, Place, Storage},
+        sync::semlock::{SemLock, mark_exiting},
+        torch::capture::{Capture, set_all_captures_announced},
         torch::exchange::Exchange,
         torch::reading::{forget_readers, keep_for_readers},
         torch::storage::swap_memory,
-        wire::{read_message, read_on, write_rows},
+        transport::pipes::{Handoff, is_small_and_plain},
+        transport::tickets::{Anchor, ChildKeeper, Heap, home, inherit, receive, send, spend},
+        transport::wire::{read_message, read_on, write_rows},
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         raw::watch_forks();
-        crate::cached::fill_pyo3s_own(module)?;
-        crate::logging::install();
-        crate::semlock::add_direct_methods(module.py())?;
+        crate::runtime::cached::fill_pyo3s_own(module)?;
+        crate::runtime::logging::install();
+        crate::sync::semlock::add_direct_methods(module.py())?;
         module.add("WATCH_PERIOD", raw::WATCH_PERIOD.as_secs_f64())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }

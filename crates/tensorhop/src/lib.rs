@@ -40,6 +40,7 @@ mod message;
 pub mod raw;
 mod report;
 mod shm;
+mod stats;
 mod sync;
 mod sys;
 mod tensor;

@@ -3,12 +3,12 @@
 pub use crate::channel::base::Channel;
 pub use crate::channel::latest::Latest;
 pub use crate::channel::naming::Naming;
-pub use crate::channel::queue::{Options, Queue};
-pub use crate::channel::receiving::Failure;
-pub use crate::channel::room::Turn;
-pub use crate::channel::service::calling::{Ending, Pending, WATCH_PERIOD};
+pub use crate::channel::queue::handle::{Options, Queue};
+pub use crate::channel::queue::limits::Turn;
+pub use crate::channel::queue::receiving::Failure;
+pub use crate::channel::service::client::{Ending, Pending, WATCH_PERIOD};
 pub use crate::channel::service::handle::{Service, ServiceOptions, as_timeout};
-pub use crate::channel::service::serving::Server;
+pub use crate::channel::service::server::Server;
 pub use crate::channel::service::tracker::Tracker;
 pub use crate::channel::store::claim::Claim;
 pub use crate::channel::store::handle::{Store, StoreOptions, Stored};
@@ -18,11 +18,8 @@ pub use crate::cuda::guard::{install as watch_forks, is_initialised as cuda_is_i
 pub use crate::cuda::stream::{Stream, is_pinned};
 pub use crate::cuda::upkeep::{after_send as after_cuda_send, finish as finish_cuda};
 pub use crate::deadline::{Deadline, MemoryWait, Runtime};
-pub use crate::heap::census::{
-    ChannelCensus, EndingCensus, HeapCensus, Held, ProcessCensus, Sort, WaitCensus,
-};
-pub use crate::heap::exit::mark_exiting;
-pub use crate::heap::notices::{Operation, ShownWait, set_name};
+pub use crate::heap::members::exit::mark_exiting;
+pub use crate::heap::members::status::{Operation, ShownWait, set_name};
 pub use crate::heap::registry::{budget, existing_home, home, home_to_share, inherit};
 pub use crate::heap::{Heap, Hold};
 pub use crate::link::handoff::{Handoff, claim};
@@ -36,6 +33,9 @@ pub use crate::message::open::{Contents, Delivery};
 pub use crate::message::seal::Draft;
 use crate::report::{NOT_FREED, OrReport};
 pub use crate::report::{log_reports, report, reports};
+pub use crate::stats::census::{
+    ChannelCensus, EndingCensus, HeapCensus, Held, ProcessCensus, Sort, WaitCensus,
+};
 pub use crate::sync::barrier::Barrier;
 pub use crate::sync::condition::Condition;
 pub use crate::sync::event::Event;

@@ -10,8 +10,8 @@ use tensorhop::raw::dlpack::{self, DLPackExchangeAPI};
 use tensorhop::raw::{Dims, Layout, Stream, TypeTag, View};
 use tensorhop::{DType, Device, Tensor};
 
-use crate::array::capsule_of;
-use crate::cached::intern;
+use crate::arrays::array::capsule_of;
+use crate::runtime::cached::intern;
 
 /// See `tensorhop._torch.adapter`.
 #[derive(FromPyObject)]

@@ -13,10 +13,10 @@ use tensorhop::{DType, Device, Tensor};
 use super::access::Access;
 use super::notes;
 use super::storage::{Offsets, Storage};
-use crate::array::{Array, Described};
-use crate::cached::intern;
-use crate::call::Call;
-use crate::type_tags::note_built;
+use crate::arrays::array::{Array, Described};
+use crate::arrays::type_tags::note_built;
+use crate::runtime::cached::intern;
+use crate::runtime::call::Call;
 
 /// The fast path for PyTorch.
 #[pyclass(frozen, module = "tensorhop._native")]

@@ -19,7 +19,7 @@ use tensorhop::cuda::Keepalive;
 use tensorhop::raw::{self, Deadline, Pinning, Runtime, Sources, View};
 use tensorhop::{Device, Error, Tensor};
 
-use crate::call::Call;
+use crate::runtime::call::Call;
 use crate::torch::exchange::{Exchange, contains};
 use crate::torch::reading::Reading;
 

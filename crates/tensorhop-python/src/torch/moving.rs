@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 use tensorhop::raw::{self, Layout, Pinning, View};
 use tensorhop::{DType, Device, Tensor};
 
-use crate::cached::intern;
-use crate::call::Call;
+use crate::runtime::cached::intern;
+use crate::runtime::call::Call;
 use crate::torch::exchange::{Exchange, contains};
 use crate::torch::guard::Guard;
 use crate::torch::reading::is_being_read;

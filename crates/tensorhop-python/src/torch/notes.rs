@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyType, PyWeakrefReference};
 use tensorhop::raw::Memory;
 
-use crate::cached::intern;
-use crate::deferred::{self, Deferred};
+use crate::runtime::cached::intern;
+use crate::runtime::deferred::{self, Deferred};
 
 /// It goes with the memory, so often in a deleter that PyTorch calls.
 struct Note {

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 use tensorhop::raw::View;
 
-use crate::call::Call;
-use crate::policy::SendPolicy;
+use crate::arrays::policy::SendPolicy;
+use crate::runtime::call::Call;
 use crate::torch::exchange::{Exchange, is_only_alias};
 use crate::torch::moving::{Mover, OldMemory, TorchTensor};
 

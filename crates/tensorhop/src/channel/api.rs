@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::latest;
 use super::naming::Naming;
-use super::queue::Options;
-use super::receiving::Failure;
-use super::room::Turn;
-use super::{latest, queue};
+use super::queue::handle;
+use super::queue::handle::Options;
+use super::queue::limits::Turn;
+use super::queue::receiving::Failure;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::message::open::Delivery;
@@ -38,7 +39,7 @@ fn read(delivery: &mut Delivery, deadline: &Deadline<'_>) -> Result<Value> {
 /// assert_eq!(message.as_tensor().unwrap().to_vec::<i64>()?, [1, 2, 3]);
 /// # Ok::<(), tensorhop::Error>(())
 /// ```
-pub struct Queue(pub(crate) queue::Queue);
+pub struct Queue(pub(crate) handle::Queue);
 
 /// The settings of a new [`Queue`].
 #[derive(Clone, Default)]
@@ -78,13 +79,14 @@ impl QueueBuilder {
     /// Makes the queue.
     pub fn create(self) -> Result<Queue> {
         let naming = Naming::new(self.name.as_deref(), false);
-        queue::Queue::create(self.options, naming, &Deadline::after(None)).map(Queue)
+        handle::Queue::create(self.options, naming, &Deadline::after(None)).map(Queue)
     }
 
     /// Joins the queue that has this name, or makes it with these settings if there is none. A name
     /// that is made so lasts for as long as anybody who opened it has it.
     pub fn open_or_create(self, name: &str) -> Result<Queue> {
-        queue::Queue::create(self.options, Naming::Lasting(name), &Deadline::after(None)).map(Queue)
+        handle::Queue::create(self.options, Naming::Lasting(name), &Deadline::after(None))
+            .map(Queue)
     }
 }
 
@@ -96,7 +98,7 @@ impl Queue {
 
     /// Joins the queue that has this name, waiting for it to appear.
     pub fn open(name: &str, timeout: Option<Duration>) -> Result<Self> {
-        queue::Queue::open(name, &Deadline::after(timeout)).map(Self)
+        handle::Queue::open(name, &Deadline::after(timeout)).map(Self)
     }
 
     /// Sends a value. Once this returns the message is in the queue, and the sender may exit.

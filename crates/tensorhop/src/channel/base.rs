@@ -4,22 +4,22 @@
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
-use super::level::{Level, LevelState};
-use super::room::Note;
+use super::queue::limits::Note;
+use super::queue::readiness::{Level, LevelState};
 use super::waiting::{Target, Waiter};
 use super::watch::{Watch, Watchers};
 use crate::cuda::lease::Backlog;
 use crate::deadline::Deadline;
 use crate::error::Result;
-use crate::heap::census::{ChannelCensus, Held, Label, Sort};
+use crate::heap::holds::list::{ListTxn, Side};
 use crate::heap::kind::{HAS_LABEL, Kind, NEEDS_TIDYING, OWNS_LIST};
 use crate::heap::layout::HoldList;
-use crate::heap::list::{ListTxn, Side};
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Heap, Hold, registry};
 use crate::link::names::Offer;
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;
+use crate::stats::census::{ChannelCensus, Held, Label, Sort};
 use crate::sys::fork::Gate;
 
 pub(crate) const QUEUE: Kind = Kind::new(11, OWNS_LIST | HAS_LABEL);

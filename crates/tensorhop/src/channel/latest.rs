@@ -10,13 +10,13 @@ use crate::cuda;
 use crate::deadline::{Deadline, SLICE};
 use crate::error::{Error, Result};
 use crate::heap::Hold;
-use crate::heap::census::Sort;
+use crate::heap::holds::list::Side;
 use crate::heap::layout::BlockId;
-use crate::heap::list::Side;
 use crate::message::header::Header;
 use crate::message::open::{Audience, Delivery};
 use crate::message::seal::{self, Draft, SealOptions};
 use crate::shm::txn::Wait;
+use crate::stats::census::Sort;
 
 /// The newest of a series of messages in any form.
 pub struct Latest(pub Channel);

@@ -3,11 +3,8 @@
 pub(crate) mod api;
 pub(crate) mod base;
 pub(crate) mod latest;
-mod level;
 pub(crate) mod naming;
 pub(crate) mod queue;
-pub(crate) mod receiving;
-pub(crate) mod room;
 pub(crate) mod service;
 pub(crate) mod store;
 pub(crate) mod upkeep;

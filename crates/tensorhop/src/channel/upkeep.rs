@@ -3,7 +3,8 @@
 use super::base::{Channel, SERVICE, STORE};
 use super::{service, store};
 use crate::error::Result;
-use crate::heap::{Hold, tidying};
+use crate::heap::Hold;
+use crate::heap::members::tidying;
 use crate::report::{NOT_FREED, OrReport};
 use crate::sys::fork::Gate;
 

@@ -14,7 +14,7 @@ use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::Heap;
-use crate::heap::notices::{Operation, ShownWait};
+use crate::heap::members::status::{Operation, ShownWait};
 use crate::shm::signal::Signal;
 use crate::sys::{self, futex::Futex};
 

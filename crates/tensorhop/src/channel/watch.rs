@@ -1,6 +1,6 @@
 //! Awaiting any number of channels through one descriptor.
 //!
-//! A watcher sets its [doorbell](crate::heap::doorbells)'s bit in a channel, and tries its operation.
+//! A watcher sets its [doorbell](crate::heap::descriptors::doorbells)'s bit in a channel, and tries its operation.
 //! The next change clears the bits, counts a ring, and rings those doorbells. The watcher then
 //! compares its channels' counts to see which have changed.
 
@@ -11,8 +11,8 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::heap::doorbells::take_ring;
-use crate::heap::list::Side;
+use crate::heap::descriptors::doorbells::take_ring;
+use crate::heap::holds::list::Side;
 use crate::heap::{Heap, Hold};
 use crate::shm::fields::U32;
 use crate::sys::kept::Kept;

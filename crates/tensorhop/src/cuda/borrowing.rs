@@ -5,7 +5,7 @@
 //! A few idle mappings therefore stay for a moment. One whose loan has come here before stays for as
 //! long as the lender keeps that tensor anyway, as a trainer does its weights.
 //!
-//! Closing [waits for the device](super::lull), so a busy process puts it off. That is bounded: with too
+//! Closing [waits for the device](super::idle), so a busy process puts it off. That is bounded: with too
 //! much put off, it closes all before it opens another, or else after a second.
 
 use std::collections::{BTreeMap, HashMap};
@@ -14,9 +14,9 @@ use std::sync::{Arc, Mutex};
 
 use super::device::{self, Gpu};
 use super::driver::IpcHandle;
+use super::idle::{self, Occasion};
 use super::lease::{Lease, Place};
 use super::loan::{self, LOAN, LoanBody, SUCCESSOR, length};
-use super::lull::{self, Occasion};
 use super::mapping::IpcMapping;
 use super::{capture, chunk, start_upkeep};
 use crate::deadline::Deadline;
@@ -200,7 +200,7 @@ pub(super) fn is_review_due() -> bool {
 /// must keep captures from starting.
 fn close_unwanted(occasion: Occasion) -> bool {
     while !sys::lock(MAPPINGS.get()).unwanted.mappings.is_empty() {
-        let Some(_permit) = lull::permit(occasion) else { return true };
+        let Some(_permit) = idle::permit(occasion) else { return true };
         let next = sys::lock(MAPPINGS.get()).unwanted.take_any();
         drop(next);
     }

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::device::{self, Gpu};
+use super::idle::{self, Occasion};
 use super::lease::{Lease, Place};
-use super::lull::{self, Occasion};
 use super::mapping::{DeviceMapping, Registration};
 use super::{capture, start_upkeep};
 use crate::deadline::{Deadline, SLICE};
@@ -423,7 +423,7 @@ pub(super) fn shed(occasion: Occasion) -> bool {
     drop(chunks);
     drop(shed);
     for (key, is_needed) in registered {
-        if let Some(_permit) = lull::permit(if is_needed { Occasion::Shortage } else { occasion }) {
+        if let Some(_permit) = idle::permit(if is_needed { Occasion::Shortage } else { occasion }) {
             let mut chunks = sys::lock(CHUNKS.get());
             let is_due = chunks.get(&key).is_some_and(|chunk| chunk.may_go(occasion, now, 0));
             let gone = is_due.then(|| chunks.remove(&key));

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::device::{gpus, known_count};
 use super::driver::{self, call};
 use super::{guard, nvml};
-use crate::sys::{errand, fork::Guarded};
+use crate::sys::fork::Guarded;
+use crate::sys::probe_child;
 
 /// Without persistence mode, the driver takes seconds to start each GPU.
 const LONGEST_INIT: Duration = Duration::from_secs(60);
@@ -28,7 +29,7 @@ fn count_in_a_child() -> Option<u8> {
         let _ = unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) };
         count as u8
     };
-    let count = errand::in_a_child(ask, LONGEST_INIT)?;
+    let count = probe_child::in_a_child(ask, LONGEST_INIT)?;
     *ANSWER.lock() = Some((selection, count));
     Some(count)
 }

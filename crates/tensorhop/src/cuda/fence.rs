@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::device::{Gpu, gpus};
 use super::driver::{attempt, call};
-use super::lull::{self, Occasion};
+use super::idle::{self, Occasion};
 use super::mapping::Registration;
 use super::stream::Stream;
 use super::{Keepalive, capture, start_upkeep};
@@ -256,7 +256,7 @@ pub(super) fn shed(occasion: Occasion) {
             && (0..WORDS).all(|word| page.has_landed(word))
     };
     let any_is_unused = sys::lock(FENCES.get()).pages.iter_mut().any(is_unused);
-    let Some(_permit) = any_is_unused.then(|| lull::permit(occasion)).flatten() else { return };
+    let Some(_permit) = any_is_unused.then(|| idle::permit(occasion)).flatten() else { return };
     let shed: Vec<_> = sys::lock(FENCES.get()).pages.extract_if(.., is_unused).collect();
     drop(shed);
 }

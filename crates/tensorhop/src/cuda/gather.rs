@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 use super::device::Gpu;
 use super::driver::{Handle, call};
 use super::stream::OpenStream;
-use super::{capture, lull, marks};
+use super::{capture, idle, marks};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::report::OrReport;
@@ -84,7 +84,7 @@ impl Kernel {
         let gpu = Gpu::at(device)?;
         // An older driver would be left waiting for the device, into a capture that nobody announces.
         let is_idle = |_: &_| marks::can_overlap() && marks::fall_idle(vec![gpu], MOMENT);
-        let Some(_guards) = capture::exclude().zip(lull::unless_draining()).filter(is_idle) else {
+        let Some(_guards) = capture::exclude().zip(idle::unless_draining()).filter(is_idle) else {
             return Ok(None);
         };
         let (_current, mut module, mut function) = (gpu.enter()?, 0, 0);

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use super::device::{self, Gpu, gpus};
 use super::marks::{self, Mark, NOT_RELEASED, Progress};
-use super::{capture, guard, lull, start_upkeep};
+use super::{capture, guard, idle, start_upkeep};
 use crate::error::Result;
 use crate::heap::Hold;
 use crate::report::OrReport;
@@ -142,7 +142,7 @@ pub(super) fn record() {
     let Some(_no_capture) = capture::exclude() else { return };
     // Such a mark would be void: it has to begin during this call.
     let would_be_late = !capture::are_all_announced() && marks::is_taken();
-    let Some(_no_drain) = lull::unless_draining().filter(|_| !would_be_late) else {
+    let Some(_no_drain) = idle::unless_draining().filter(|_| !would_be_late) else {
         retiring.held_up_since.get_or_insert_with(sys::millis);
         return;
     };

@@ -19,7 +19,7 @@ use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::{IS_DEVICE_MEMORY, Kind, OWNS_ATTACHMENTS};
 use crate::heap::layout::{BlockId, DeviceMemory, IS_MEMBER, arena_of_block};
-use crate::heap::members::MemberId;
+use crate::heap::members::membership::MemberId;
 use crate::heap::{Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::{Shared, U32, U64};

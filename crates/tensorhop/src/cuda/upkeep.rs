@@ -10,7 +10,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::lull::Occasion;
+use super::idle::Occasion;
 use super::{borrowing, capture, chunk, device, fence, guard, lease, loan, marks};
 use crate::deadline::Deadline;
 use crate::error::Result;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::extents::class_of;
+use super::alloc::extents::class_of;
 use super::kind::{HAS_TAKER, Kind, OWNS_ATTACHMENTS, OWNS_LIST, OWNS_TICKETS};
 use super::layout::{
     ALIGN, Arena, BLOCK_BITS, Bins, Block, DeviceMemory, FreeLinks, HOLD_BITS, HoldList,

@@ -21,7 +21,7 @@ pub(crate) const HAS_TAKER: u32 = 1 << 12;
 pub(crate) const IS_PAYLOAD: u32 = 1 << 13;
 /// It stands for [device memory](super::layout::DeviceMemory).
 pub(crate) const IS_DEVICE_MEMORY: u32 = 1 << 14;
-/// A census lists it, by the [label](super::census::Label) that follows its list.
+/// A census lists it, by the [label](crate::stats::census::Label) that follows its list.
 pub(crate) const HAS_LABEL: u32 = 1 << 15;
 
 /// It may hold memory for the dead in a way that a sweep cannot see: see `tidying.rs`.

@@ -69,7 +69,7 @@ pub(crate) struct ArenaSize {
 /// A member's entry. It takes no lock to get one.
 #[repr(C, align(16))]
 pub(crate) struct Seat {
-    /// `serial << 32 | state`, or 0 if it is vacant. `members.rs` has the states.
+    /// `serial << 32 | state`, or 0 if it is vacant. `members/membership.rs` has the states.
     pub(crate) occupant: U64,
     /// 0 for a proxy.
     pub(crate) pid: U32,
@@ -85,7 +85,7 @@ pub(crate) struct Notice {
 
 #[repr(C)]
 pub(crate) struct WaitRecord {
-    /// See `notices.rs`.
+    /// See `members/status.rs`.
     pub(crate) what: U64,
     /// These two are milliseconds. The second is 0 unless the last wait ran out of time.
     pub(crate) since: U64,

@@ -3,11 +3,13 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::shelf::Shelf;
+use super::alloc::arena_choice::NO_ARENA;
+use super::alloc::trimming;
+use super::descriptors::socket_pair::Shelf;
+use super::members::{exit, fork};
 use super::state::{FILE_NAME, Heap, populate};
 use super::tables::Tables;
-use super::tenancy::NO_ARENA;
-use super::{exit, fork, joined, shedding, upkeep};
+use super::{joined, upkeep};
 use crate::deadline::Deadline;
 use crate::error::{During, Error, Result};
 use crate::sys::descriptors;
@@ -53,7 +55,7 @@ impl Heap {
         // A process that only receives must also know of a limit by its first release.
         cgroup::limit();
         exit::watch();
-        sys::fork::register(&shedding::HOOKS);
+        sys::fork::register(&trimming::HOOKS);
         let heap = Arc::new_cyclic(|this| Self {
             tables,
             this: this.clone(),

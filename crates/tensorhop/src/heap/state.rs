@@ -5,12 +5,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::holdings::Holdings;
+use super::copies::overlay_windows::Overlays;
+use super::copies::window::SharedWindows;
+use super::descriptors::socket_pair::Shelf;
+use super::holds::local::Holdings;
 use super::layout::MAX_ARENAS;
-use super::overlay_windows::Overlays;
-use super::shelf::Shelf;
 use super::tables::Tables;
-use super::window::SharedWindows;
 use crate::error::{Error, Result, bytes};
 use crate::shm::region::Region;
 use crate::sys::fork::Guarded;
@@ -20,7 +20,7 @@ use crate::sys::mapping::{Mapping, page_size};
 use crate::sys::{memfd, pages};
 
 /// The name of the `memfd`, by which `tensorhop top` finds heaps.
-pub(super) const FILE_NAME: &str = "tensorhop-heap";
+pub(crate) const FILE_NAME: &str = "tensorhop-heap";
 /// The steps that a long job takes before it lets go of a lock.
 pub(crate) const BATCH: usize = 256;
 

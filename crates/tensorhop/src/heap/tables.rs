@@ -165,7 +165,7 @@ impl Tables {
     }
 
     /// For one of [`seats`](Self::seats).
-    pub(super) fn notice_of(&self, seat: &Seat) -> &Notice {
+    pub(crate) fn notice_of(&self, seat: &Seat) -> &Notice {
         let Header { seats, notices, .. } = self.header();
         &notices[(self.offset_of(seat) - self.offset_of(seats)) as usize / size_of::<Seat>()]
     }

@@ -7,9 +7,9 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::alloc::trimming::TrimAfterwards;
 use super::kind::Kind;
 use super::layout::Arena;
-use super::shedding::TrimAfterwards;
 use super::state::Heap;
 use crate::error::Result;
 use crate::shm::txn::{Txn, Wait};

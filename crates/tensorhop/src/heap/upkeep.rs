@@ -6,10 +6,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::alloc::arena_choice::BEFORE_GOING_ELSEWHERE;
+use super::alloc::trimming::{self, KEPT_WARM};
 use super::joined;
-use super::shedding::{self, KEPT_WARM};
 use super::state::Heap;
-use super::tenancy::BEFORE_GOING_ELSEWHERE;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::report::{NOT_FREED, OrReport};
@@ -26,7 +26,7 @@ const FEW_MEMBERS: u32 = 128;
 const SMALL_TABLES: u64 = 1 << 20;
 
 pub(crate) static CHORE: Chore = Chore::new(|| {
-    if shedding::is_under_way() {
+    if trimming::is_under_way() {
         return true;
     }
     // The calls of a child that could not be registered raise, and it has nothing to tidy.

@@ -13,7 +13,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::{Kind, OWNS_TICKETS};
 use crate::heap::layout::{HoldRecord, IS_MEMBER, Owned, VERSION, arena_of_hold};
-use crate::heap::members::Proxy;
+use crate::heap::members::membership::Proxy;
 use crate::heap::txn::ArenaTxn;
 use crate::heap::{Heap, Hold, registry};
 use crate::shm::signal::Signal;

@@ -14,7 +14,7 @@ use super::waiters::{Look, Place, Slot, Status, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::{Kind, OWNS_TICKETS};
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 use crate::sys::fault_point;
 

@@ -11,7 +11,7 @@ use super::waiters::{Look, Place, Slot, Status, Turn, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::{Kind, OWNS_TICKETS};
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 
 const CONDITION: Kind = Kind::new(19, OWNS_TICKETS);

@@ -8,7 +8,7 @@ use crate::channel::waiting::{Target, Waiter};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::Kind;
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 use crate::shm::fields::{Shared, U64};
 use crate::shm::signal::Signal;

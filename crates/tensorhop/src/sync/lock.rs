@@ -22,7 +22,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::{HAS_TAKER, Kind};
 use crate::heap::layout::Taken;
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 use crate::shm::fields::{Shared, U32};
 use crate::shm::txn::Wait;

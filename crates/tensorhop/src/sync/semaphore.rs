@@ -11,7 +11,7 @@ use super::sleeping;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::Kind;
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 use crate::shm::fields::{Shared, U32};
 use crate::shm::signal::Signal;

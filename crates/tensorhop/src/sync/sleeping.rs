@@ -11,7 +11,7 @@ use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::Hold;
-use crate::heap::notices::{Operation, ShownWait};
+use crate::heap::members::status::{Operation, ShownWait};
 use crate::shm::signal::Signal;
 use crate::sys;
 

@@ -20,7 +20,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::{HAS_TAKER, Kind};
 use crate::heap::layout::{IS_MEMBER, Owned, Taken};
-use crate::heap::notices::Operation;
+use crate::heap::members::status::Operation;
 use crate::heap::{Heap, Hold};
 use crate::link::ticket::{Keeper, Ticket};
 use crate::shm::fields::{Shared, U32};

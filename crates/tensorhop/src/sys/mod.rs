@@ -4,7 +4,6 @@ pub(crate) mod beacon;
 pub(crate) mod bulk;
 pub(crate) mod cgroup;
 pub(crate) mod descriptors;
-pub(crate) mod errand;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod helpers;
@@ -19,6 +18,7 @@ pub(crate) mod name_lock;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
 pub(crate) mod pipes;
+pub(crate) mod probe_child;
 pub(crate) mod socket;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

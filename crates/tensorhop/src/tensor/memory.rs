@@ -14,10 +14,10 @@ use crate::cuda::lease::{Backlog, Lease, Place};
 use crate::cuda::{borrowing, chunk, guard, loan};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
+use crate::heap::copies::overlay::Overlay;
+use crate::heap::copies::private::PrivateBlock;
+use crate::heap::copies::window::Window;
 use crate::heap::kind::Kind;
-use crate::heap::overlay::Overlay;
-use crate::heap::private::PrivateBlock;
-use crate::heap::window::Window;
 use crate::heap::{Heap, Hold};
 use crate::sys::fork::Guarded;
 

@@ -15,11 +15,11 @@ use super::random::for_all;
 use crate::Error;
 use crate::deadline::Deadline;
 use crate::heap::audit::Tally;
-use crate::heap::census::HeapCensus;
 use crate::heap::kind::Kind;
 use crate::heap::layout::{ALIGN, Bins};
 use crate::heap::tables::Tables;
 use crate::heap::{Heap, Hold};
+use crate::stats::census::HeapCensus;
 use crate::sys::mapping::page_size;
 
 const ROOM: u64 = 2 << 20;

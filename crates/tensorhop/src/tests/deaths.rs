@@ -10,7 +10,7 @@ use super::processes::{BUDGET, fork, raise};
 use crate::heap::audit::Tally;
 use crate::heap::kind::{HAS_TAKER, Kind};
 use crate::heap::layout::{MAX_MEMBERS, Taken, arena_of_block};
-use crate::heap::members::IMMORTAL;
+use crate::heap::members::membership::IMMORTAL;
 use crate::heap::{BATCH, Heap, LARGE};
 use crate::message::header::MESSAGE;
 use crate::raw::{self, Delivery, Failure, Keeper, Options, Ticket};

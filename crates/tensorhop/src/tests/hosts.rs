@@ -12,9 +12,9 @@ use super::processes::{BUDGET, Child, LONG, fork, isolated, raise, wait_until};
 use crate::deadline::{Deadline, Runtime};
 use crate::heap::Heap;
 use crate::heap::audit::Tally;
+use crate::heap::holds::list::Side;
 use crate::heap::kind::Kind;
 use crate::heap::layout::MAX_MEMBERS;
-use crate::heap::list::Side;
 use crate::raw::{self, Channel, Failure, HeapCensus, Options};
 use crate::{Error, Latest, Queue, Result};
 

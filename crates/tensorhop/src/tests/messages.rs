@@ -8,9 +8,9 @@ use rustix::process::Signal;
 
 use super::processes::raise;
 use crate::deadline::Deadline;
+use crate::heap::holds::list::Side;
 use crate::heap::kind::Kind;
 use crate::heap::layout::{Bins, Block};
-use crate::heap::list::Side;
 use crate::heap::{Heap, Hold, registry};
 use crate::raw::{Memory, bytes_of};
 use crate::{Error, Queue, Tensor, Value};

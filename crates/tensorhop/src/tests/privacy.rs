@@ -6,7 +6,7 @@ use super::faults::settle;
 use super::messages::*;
 use super::processes::{LONG, count_heap_mappings, fork, isolated};
 use crate::heap::audit::Tally;
-use crate::heap::window::MAX_WINDOWS;
+use crate::heap::copies::window::MAX_WINDOWS;
 use crate::{Latest, Queue, Tensor, Value};
 
 const WAIT: Option<Duration> = Some(LONG);

@@ -18,20 +18,20 @@ const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack
 /// What two processes must agree on, beyond structures, kinds and the constants that those name.
 /// Each is a file, and how a definition starts there.
 const ALSO_SHARED: [(&str, &[&str]); 21] = [
-    ("channel/queue.rs", &["const DROPS_OLDEST", "const PINS", "const COUNTS_TASKS"]),
+    ("channel/queue/handle.rs", &["const DROPS_OLDEST", "const PINS", "const COUNTS_TASKS"]),
     ("channel/service/layout.rs", &["const REQUEST", "const REPLY", "const HAS_LEFT"]),
     ("channel/service/layout.rs", &["enum Phase"]),
     ("channel/store/entry.rs", &["fn new"]),
     ("channel/store/layout.rs", &["const VACANT", "const VACATED", "enum Role", "impl Role"]),
     ("channel/store/search.rs", &["fn at", "fn probes"]),
-    ("heap/census.rs", &["enum Sort", "const IS_FROZEN"]),
+    ("stats/census.rs", &["enum Sort", "const IS_FROZEN"]),
     ("message/frozen/format.rs", &["const ALIGN", "impl Place", "impl Root"]),
     ("cuda/fence.rs", &["const FAILED"]),
-    ("heap/extents.rs", &["fn class_of"]),
+    ("heap/alloc/extents.rs", &["fn class_of"]),
     ("heap/layout.rs", &["const MAGIC", "const HOLD_BITS", "const IS_MEMBER", "impl Taken"]),
-    ("heap/members.rs", &["const USES_CUDA", "const IMMORTAL", "const IS_EXITING"]),
-    ("heap/members.rs", &["const STATE_BITS"]),
-    ("heap/notices.rs", &["const IS_WAITING", "enum Operation"]),
+    ("heap/members/membership.rs", &["const USES_CUDA", "const IMMORTAL", "const IS_EXITING"]),
+    ("heap/members/membership.rs", &["const STATE_BITS"]),
+    ("heap/members/status.rs", &["const IS_WAITING", "enum Operation"]),
     ("heap/tables.rs", &["fn lay_out"]),
     ("link/ticket.rs", &["const IS_TICKET"]),
     ("message/body.rs", &["fn write", "const SHORT_WORD", "const SHORT_INT"]),
@@ -47,7 +47,9 @@ type Words = Vec<String>;
 fn words(source: &str) -> Words {
     let code =
         Vec::from_iter(source.lines().map(|line| line.split("//").next().unwrap())).join(" ");
-    let code = code.replace("pub(crate)", "").replace("pub(super)", "");
+    let code = ["pub(crate)", "pub(super)", "pub(in crate::heap)", "pub(in crate::channel)"]
+        .iter()
+        .fold(code, |code, visibility| code.replace(visibility, ""));
     let (mut words, mut is_in_word) = (Words::new(), false);
     for sign in code.chars() {
         let is_letter = sign.is_alphanumeric() || sign == '_';

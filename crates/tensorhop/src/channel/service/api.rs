@@ -4,9 +4,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::calling::Ending;
+use super::client::Ending;
 use super::handle::{self, ServiceOptions, as_timeout};
-use super::serving::Server;
+use super::server::Server;
 use crate::channel::naming::Naming;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};

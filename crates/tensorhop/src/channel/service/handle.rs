@@ -4,19 +4,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calling::Pending;
+use super::backlog::Line;
+use super::client::Pending;
 use super::layout::ServiceState;
-use super::line::Line;
-use super::serving::Server;
+use super::server::Server;
 use super::tracker::Tracker;
 use crate::channel::base::{Channel, SERVICE};
 use crate::channel::naming::Naming;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
-use crate::heap::census::Sort;
 use crate::message::seal::Draft;
 use crate::shm::txn::Wait;
+use crate::stats::census::Sort;
 
 /// How a service behaves.
 #[derive(Clone, Copy, Default)]

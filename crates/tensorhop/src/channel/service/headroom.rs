@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use super::line::Line;
+use super::backlog::Line;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
-use crate::heap::list::Side;
+use crate::heap::holds::list::Side;
 use crate::message::seal::Draft;
 use crate::sys;
 use crate::tensor::memory::{Device, Memory};

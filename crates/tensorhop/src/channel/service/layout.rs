@@ -14,10 +14,10 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use super::roster::Attendance;
 use crate::channel::base::State;
 use crate::error::Result;
 use crate::heap::Hold;
-use crate::heap::attendance::Attendance;
 use crate::heap::kind::{IS_PAYLOAD, Kind, OWNS_ATTACHMENTS};
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;

@@ -2,10 +2,11 @@
 //! either frees what is left of it, and the other can tell from it how far the call had got.
 
 pub(crate) mod api;
-pub(crate) mod calling;
+mod backlog;
+pub(crate) mod client;
 pub(crate) mod handle;
 mod headroom;
 mod layout;
-mod line;
-pub(crate) mod serving;
+pub(crate) mod roster;
+pub(crate) mod server;
 pub(crate) mod tracker;

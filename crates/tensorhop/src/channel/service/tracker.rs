@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
-use super::calling::{Pending, Survey, WATCH_PERIOD};
-use super::line::Line;
+use super::backlog::Line;
+use super::client::{Pending, Survey, WATCH_PERIOD};
 use crate::deadline::Deadline;
 use crate::error::Result;
-use crate::heap::doorbells::take_ring;
+use crate::heap::descriptors::doorbells::take_ring;
 use crate::shm::fields::U64;
 use crate::sys;
 use crate::sys::kept::Kept;

@@ -14,13 +14,13 @@ use super::layout::{self, ROWS, Role, StoreState, TABLE, VACANT, VACATED};
 use super::search::Table;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::heap::census::Label;
+use crate::heap::holds::list::{ListTxn, Side};
 use crate::heap::layout::HoldRecord;
-use crate::heap::list::{ListTxn, Side};
-use crate::heap::members::MemberId;
+use crate::heap::members::membership::MemberId;
 use crate::heap::{BATCH, Heap, Hold};
 use crate::shm::fields::U64;
 use crate::shm::txn::Wait;
+use crate::stats::census::Label;
 use crate::sys::fault_point;
 
 const FEWEST_SLOTS: u64 = 16;

@@ -13,7 +13,7 @@ use super::pins;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
-use crate::heap::notices::{Operation, ShownWait};
+use crate::heap::members::status::{Operation, ShownWait};
 use crate::sys::fault_point;
 
 /// How often a waiter looks whether the maker lives.

@@ -17,7 +17,7 @@ use super::search::Table;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::layout::BlockId;
-use crate::heap::members::MemberId;
+use crate::heap::members::membership::MemberId;
 use crate::heap::{Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::txn::Wait;

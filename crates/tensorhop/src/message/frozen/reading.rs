@@ -7,11 +7,11 @@ use zerocopy::FromBytes;
 
 use super::format::{ALIGN, Place, Root};
 use crate::error::{Error, Result};
-use crate::heap::census::Summary;
 use crate::heap::layout::arena_of_block;
 use crate::message::body::{Reader, Token, malformed};
 use crate::message::manifest::Part;
 use crate::message::open::{self, Contents};
+use crate::stats::census::Summary;
 use crate::sys;
 use crate::tensor::dtype::DType;
 use crate::tensor::handle::Tensor;

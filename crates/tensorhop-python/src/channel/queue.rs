@@ -1,0 +1,277 @@
+//! The queue. `put` and `get` are written here, so that a message costs no Python frame.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+use tensorhop::raw::{self, Failure, Naming, Options, Turn};
+
+use super::base::{Channel, Inner, kind};
+use crate::arrays::policy::SendPolicy;
+use crate::codec::decode::decode;
+use crate::codec::sending::send;
+use crate::runtime::call::Call;
+use crate::transport::tickets;
+
+#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
+#[derive(Default)]
+pub struct Queue {
+    is_drop_in: AtomicBool,
+    code: AtomicU8,
+}
+
+/// What the tries of one `put_async` have in common: how their waits for room and memory have gone.
+#[pyclass(frozen, module = "tensorhop._native")]
+pub struct Tries(Mutex<(Turn, Option<raw::MemoryWait>)>);
+
+impl Tries {
+    pub fn lock(&self) -> MutexGuard<'_, (Turn, Option<raw::MemoryWait>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl Tries {
+    #[new]
+    fn new() -> Self {
+        Self(Mutex::new((Turn::kept(), None)))
+    }
+}
+
+/// Any object, read for its truth as the standard library reads `block`.
+struct Truthy(bool);
+
+impl FromPyObject<'_, '_> for Truthy {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        object.is_truthy().map(Self)
+    }
+}
+
+impl Queue {
+    fn bind(this: &Bound<'_, Self>, queue: PyResult<raw::Queue>) -> PyResult<()> {
+        Channel::bind(this.as_super(), Inner::Queue(queue?))
+    }
+
+    #[inline]
+    fn policy(&self, queue: &raw::Queue) -> SendPolicy {
+        let policy = match (self.is_drop_in.load(Relaxed), queue.pins()) {
+            (false, _) => SendPolicy::DEFAULT,
+            (true, false) => SendPolicy::DROP_IN,
+            (true, true) => SendPolicy::DROP_IN_PINNED,
+        };
+        SendPolicy { code: self.code.load(Relaxed), ..policy }
+    }
+
+    #[inline]
+    fn take<'py>(
+        this: &Bound<'py, Self>,
+        call: &Call<'py>,
+        max_items: usize,
+    ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
+        let inner = Channel::opened(this.as_super())?;
+        let queue = kind!(inner, Queue);
+        let taken = call.run(|deadline| queue.take(max_items, deadline))?;
+        let judge = |error: &PyErr| match () {
+            () if call.last_error_is_transient.get() => Failure::Passing,
+            () if error.is_instance_of::<PyException>(call.py) => Failure::Lasting,
+            // People press Ctrl-C again and again. A handler that exits runs once.
+            () if error.is_instance_of::<PyKeyboardInterrupt>(call.py) => {
+                Failure::Interruption { tolerated: 3 }
+            }
+            () => Failure::Interruption { tolerated: 1 },
+        };
+        let opened = queue.open_all(taken, |delivery| decode(call, delivery), judge);
+        opened.inspect_err(|_| raw::log_reports())
+    }
+
+    #[inline]
+    fn send(
+        this: &Bound<'_, Self>,
+        call: &mut Call<'_>,
+        obj: &Bound<'_, PyAny>,
+        turn: &Turn,
+    ) -> PyResult<()> {
+        let inner = Channel::opened(this.as_super())?;
+        let queue = kind!(inner, Queue);
+        let policy = this.get().policy(queue);
+        // Before the object is read, so that a put that times out has shared nothing.
+        call.timeout =
+            call.run(|deadline| queue.await_room(turn, deadline).map(|()| deadline.remaining()))?;
+        // SAFETY: see `send`.
+        send(call, obj, policy, |draft, deadline| unsafe { queue.put(draft, turn, deadline) })
+    }
+}
+
+#[pymethods]
+impl Queue {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(
+        _args: &Bound<'_, PyAny>,
+        _kwargs: Option<&Bound<'_, PyAny>>,
+    ) -> PyClassInitializer<Self> {
+        PyClassInitializer::from(Channel::default()).add_subclass(Self::default())
+    }
+
+    #[pyo3(signature = (maxsize, *, maxbytes = 0, name = None, lasting = false, timeout = None, drop_oldest = false, pin_memory = false, count_tasks = false))]
+    #[allow(clippy::too_many_arguments)]
+    fn _create(
+        this: &Bound<'_, Self>,
+        maxsize: u32,
+        maxbytes: u64,
+        name: Option<&str>,
+        lasting: bool,
+        timeout: Option<f64>,
+        drop_oldest: bool,
+        pin_memory: bool,
+        count_tasks: bool,
+    ) -> PyResult<()> {
+        let options = Options { maxsize, maxbytes, drop_oldest, pin_memory, count_tasks };
+        let (call, naming) = (Call::timed(this.py(), true, timeout)?, Naming::new(name, lasting));
+        Self::bind(this, call.run(|deadline| raw::Queue::create(options, naming, deadline)))
+    }
+
+    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
+        Self::bind(
+            this,
+            Call::timed(this.py(), true, timeout)?.run(|deadline| raw::Queue::open(name, deadline)),
+        )
+    }
+
+    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
+        Self::bind(this, tickets::redeem(this.py(), ticket, raw::Queue::attach))
+    }
+
+    /// Has this handle send as `torch.multiprocessing` does.
+    fn _become_drop_in(&self) {
+        self.is_drop_in.store(true, Relaxed);
+    }
+
+    /// Has this handle send some functions and classes by value: see `SendPolicy::code`.
+    fn _send_code(&self, code: u8) {
+        self.code.store(code, Relaxed);
+    }
+
+    /// Send `obj`, which may be anything that pickles.
+    ///
+    /// Once this returns, the whole message is in the queue and the sender may exit. If it raises,
+    /// nothing was sent. A full queue raises `queue.Full` after `timeout` seconds, or at once if
+    /// `block` is false.
+    #[pyo3(signature = (obj, block = Truthy(true), timeout = None), text_signature = "($self, obj, block=True, timeout=None)")]
+    fn put(
+        this: &Bound<'_, Self>,
+        obj: &Bound<'_, PyAny>,
+        block: Truthy,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        Self::send(this, &mut Call::timed(this.py(), block.0, timeout)?, obj, &Turn::default())
+    }
+
+    /// A `put_nowait` that is one of a series of `tries`.
+    fn _try_put(
+        this: &Bound<'_, Self>,
+        obj: &Bound<'_, PyAny>,
+        tries: &Bound<'_, Tries>,
+    ) -> PyResult<()> {
+        let mut call = Call::timed(this.py(), false, None)?;
+        // A wait for room in the queue ends the wait for memory.
+        let inner = Channel::opened(this.as_super())?;
+        let (turn, memory_wait) = tries.get().lock().clone();
+        let is_full = kind!(inner, Queue).await_room(&turn, &call.deadline()).is_err();
+        call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
+        let sent = Self::send(this, &mut call, obj, &turn);
+        *tries.get().lock() = (turn, call.memory_wait.and_then(Cell::into_inner));
+        sent
+    }
+
+    /// Gives up the room that was being kept for `tries`.
+    fn _end_tries(this: &Bound<'_, Self>, tries: &Tries) {
+        if let Ok(inner) = Channel::held(this.as_super())
+            && let Inner::Queue(queue) = &*inner
+        {
+            queue.leave_line(&tries.lock().0);
+        }
+    }
+
+    /// The same as `put(obj, False)`.
+    fn put_nowait(this: &Bound<'_, Self>, obj: &Bound<'_, PyAny>) -> PyResult<()> {
+        Self::put(this, obj, Truthy(false), None)
+    }
+
+    /// Take the oldest message.
+    ///
+    /// An empty queue raises `queue.Empty` after `timeout` seconds, or at once if `block` is
+    /// false. A message with CUDA tensors is ready once its sender's stream has reached it.
+    #[pyo3(signature = (block = Truthy(true), timeout = None), text_signature = "($self, block=True, timeout=None)")]
+    fn get<'py>(
+        this: &Bound<'py, Self>,
+        block: Truthy,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Ok(Self::take(this, &Call::timed(this.py(), block.0, timeout)?, 1)?.swap_remove(0))
+    }
+
+    /// The same as `get(False)`.
+    fn get_nowait<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        Self::get(this, Truthy(false), None)
+    }
+
+    /// Wait for one message, then take those that are ready, up to `max_items`.
+    ///
+    /// Raises `queue.Empty` if none came within `timeout` seconds.
+    #[pyo3(signature = (max_items, timeout = None))]
+    fn get_many<'py>(
+        this: &Bound<'py, Self>,
+        max_items: i64,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let call = Call::timed(this.py(), true, timeout)?;
+        Self::take(this, &call, max_items.max(0) as usize).map(SmallVec::into_vec)
+    }
+
+    /// The number of messages in the queue.
+    fn qsize(this: &Bound<'_, Self>) -> PyResult<u32> {
+        let (mut call, inner) = (Call::new(this.py()), Channel::held(this.as_super())?);
+        call.timeout = Some(Duration::ZERO);
+        call.run(|deadline| kind!(inner, Queue).size(deadline))
+    }
+
+    /// The most messages that the queue holds; 0 is no limit.
+    #[getter]
+    fn maxsize(this: &Bound<'_, Self>) -> PyResult<u32> {
+        Ok(kind!(Channel::held(this.as_super())?, Queue).maxsize())
+    }
+
+    /// What its messages count for, and the limit on that. Both are 0 if there is none.
+    fn _bytes(this: &Bound<'_, Self>) -> PyResult<(u64, u64)> {
+        let inner = Channel::held(this.as_super())?;
+        Ok((kind!(inner, Queue).bytes(), kind!(inner, Queue).maxbytes()))
+    }
+
+    /// How many messages `overflow="drop_oldest"` has dropped, in all processes.
+    #[getter]
+    fn dropped(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Ok(kind!(Channel::held(this.as_super())?, Queue).dropped())
+    }
+
+    fn _shutdown(this: &Bound<'_, Self>, immediate: bool) -> PyResult<()> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).shut_down(immediate, deadline))
+    }
+
+    fn _task_done(this: &Bound<'_, Self>) -> PyResult<()> {
+        let inner = Channel::held(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).task_done(deadline))
+    }
+
+    fn _join(this: &Bound<'_, Self>) -> PyResult<()> {
+        let inner = Channel::held(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).join(deadline))
+    }
+}

@@ -1,0 +1,144 @@
+//! From a message, or an item of a frozen container, to a Python object.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
+use tensorhop::Error;
+use tensorhop::raw::{Contents, Delivery, Frozen, Item, MAX_DEPTH, Reader, Token};
+
+use super::frameworks;
+use crate::runtime::cached::{Cached, intern};
+use crate::runtime::call::{Call, hooks};
+
+/// The `str` of each of a frozen container's words that has been met.
+pub struct Words(Box<[Cached]>);
+
+impl Words {
+    pub fn of(frozen: &Frozen) -> Self {
+        Self((0..frozen.word_count()).map(|_| Cached::new()).collect())
+    }
+}
+
+#[inline]
+pub fn decode<'py>(call: &Call<'py>, delivery: &mut Delivery) -> PyResult<Bound<'py, PyAny>> {
+    build(call, call.run(|deadline| delivery.open(deadline))?)
+}
+
+#[inline]
+pub fn build<'py>(call: &Call<'py>, contents: Contents) -> PyResult<Bound<'py, PyAny>> {
+    build_with(call, contents, None)
+}
+
+#[inline]
+fn build_with<'py>(
+    call: &Call<'py>,
+    mut contents: Contents,
+    words: Option<(&Frozen, &Words)>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let tensors = &frameworks::build_all(call, std::mem::take(&mut contents.tensors))?;
+    Decoder { call, body: contents.body(), tensors, words, texts: SmallVec::new() }.read(0)
+}
+
+/// The item of a frozen container that has this number.
+#[inline]
+pub fn item<'py>(
+    call: &Call<'py>,
+    frozen: &Frozen,
+    words: &Words,
+    number: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    let words = Some((frozen, words));
+    match call.check(frozen.item(number))? {
+        Item::Plain(body) => {
+            Decoder { call, body, tensors: &[], words, texts: SmallVec::new() }.read(0)
+        }
+        Item::WithTensors(contents) => build_with(call, *contents, words),
+    }
+}
+
+pub fn unpickle<'py>(py: Python<'py>, pickle: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    static LOADS: Cached = Cached::new();
+    LOADS.import(py, "pickle", "loads")?.call1((PyBytes::new(py, pickle),))
+}
+
+struct Decoder<'a, 'py> {
+    call: &'a Call<'py>,
+    body: Reader<'a>,
+    tensors: &'a [Bound<'py, PyAny>],
+    words: Option<(&'a Frozen, &'a Words)>,
+    /// Each `str` and `bytes` so far.
+    texts: SmallVec<[Bound<'py, PyAny>; 16]>,
+}
+
+impl<'py> Decoder<'_, 'py> {
+    #[cold]
+    fn malformed(&self) -> PyResult<Bound<'py, PyAny>> {
+        self.call.check(Err(Error::Corrupt("a message is malformed")))
+    }
+
+    #[inline]
+    fn remember(&mut self, text: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.texts.push(text.clone());
+        Ok(text)
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> PyResult<Bound<'py, PyAny>> {
+        let found = self.words.and_then(|(frozen, words)| Some((frozen, words.0.get(index)?)));
+        let (py, Some((frozen, cell))) = (self.call.py, found) else { return self.malformed() };
+        let make = || Ok(PyString::from_bytes(py, self.call.check(frozen.word(index))?)?.into());
+        Ok(cell.get_or_make(py, make)?.bind(py).clone())
+    }
+
+    fn items(&mut self, len: usize, depth: usize) -> PyResult<SmallVec<[Bound<'py, PyAny>; 8]>> {
+        let mut items = SmallVec::new();
+        for _ in 0..len {
+            items.push(self.read(depth + 1)?);
+        }
+        Ok(items)
+    }
+
+    fn read(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, Ok(token)) = (self.call.py, self.body.token()) else { return self.malformed() };
+        match token {
+            Token::None => Ok(py.None().into_bound(py)),
+            Token::Bool(flag) => flag.into_bound_py_any(py),
+            Token::Int(number) => number.into_bound_py_any(py),
+            Token::Float(number) => number.into_bound_py_any(py),
+            Token::Str(bytes) => self.remember(PyString::from_bytes(py, bytes)?.into_any()),
+            Token::Word(index) => self.remember(self.word(index)?),
+            Token::Bytes(bytes) => self.remember(PyBytes::new(py, bytes).into_any()),
+            Token::LongBytes(index) => match self.tensors.get(index) {
+                Some(view) => self.remember(view.call_method0(intern!(py, "tobytes"))?),
+                None => self.malformed(),
+            },
+            Token::Repeat(index) => {
+                self.texts.get(index).cloned().map_or_else(|| self.malformed(), Ok)
+            }
+            Token::Tensor(index) => {
+                self.tensors.get(index).cloned().map_or_else(|| self.malformed(), Ok)
+            }
+            Token::BigInt(_) => self.malformed(),
+            _ if depth > MAX_DEPTH => self.malformed(),
+            Token::List(len) => Ok(PyList::new(py, self.items(len, depth)?)?.into_any()),
+            Token::Tuple(len) => Ok(PyTuple::new(py, self.items(len, depth)?)?.into_any()),
+            Token::Map(len) => {
+                let dict = PyDict::new(py);
+                for _ in 0..len {
+                    dict.set_item(self.read(depth + 1)?, self.read(depth + 1)?)?;
+                }
+                Ok(dict.into_any())
+            }
+            Token::Frozen(len) => {
+                let segments = PyList::new(py, self.items(len, depth)?)?;
+                hooks(py)?.call_method1(intern!(py, "frozen"), (segments,))
+            }
+            Token::Pickle(pickle) if self.tensors.is_empty() => unpickle(py, pickle),
+            Token::Pickle(pickle) => hooks(py)?.call_method1(
+                intern!(py, "loads"),
+                (PyBytes::new(py, pickle), PyList::new(py, self.tensors)?),
+            ),
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! From a Python object to a draft. Plain containers are walked here; anything else sends the
+//! whole object through pickle, which alone can keep every identity.
+
+use std::collections::hash_map::Entry;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tensorhop::raw::{MAX_DEPTH, Token, View};
+
+use super::frameworks::{self, Handler};
+use super::segments::Segments;
+use crate::arrays::array::describe_bytes;
+use crate::arrays::policy::SendPolicy;
+use crate::arrays::type_tags::{self, LARGE, PRIVATE};
+use crate::runtime::call::{Call, hooks};
+use crate::torch::outgoing::TorchTensors;
+
+/// What an object that has been met before became.
+#[derive(Clone, Copy)]
+enum Seen {
+    Container,
+    /// With its place among the body's `Str` and `Bytes`.
+    Text(usize),
+    Tensor(usize),
+}
+
+#[derive(Default)]
+pub struct Encoded<'py> {
+    pub body: Vec<u8>,
+    pub views: SmallVec<[View; 1]>,
+    /// For each view, what keeps its memory: for a torch tensor, its storage.
+    pub owners: SmallVec<[Bound<'py, PyAny>; 1]>,
+    /// The torch tensors among the views.
+    pub torch: TorchTensors<'py>,
+    /// The objects whose identity matters, by address. Each is kept, since another thread may drop it
+    /// meanwhile, and a later one would then have its address.
+    seen: FxHashMap<usize, (Seen, Bound<'py, PyAny>)>,
+    texts: usize,
+}
+
+impl<'py> Encoded<'py> {
+    pub fn new(call: &Call<'py>, object: &Bound<'py, PyAny>, policy: SendPolicy) -> PyResult<Self> {
+        let mut plain = Self { body: Vec::with_capacity(64), ..Self::default() };
+        if plain.walk(object, 0)? && !plain.needs_pickle(policy)? && plain.apply(call, policy)? {
+            return Ok(plain);
+        }
+        drop(plain);
+        Self::pickled(call, object, policy, "dumps")
+    }
+
+    /// As one pickle, which the `hook` with this name makes.
+    pub fn pickled(
+        call: &Call<'py>,
+        object: &Bound<'py, PyAny>,
+        policy: SendPolicy,
+        hook: &str,
+    ) -> PyResult<Self> {
+        let (pickle, tensors): (Bound<'_, PyBytes>, Bound<'_, PyList>) =
+            hooks(call.py)?.call_method1(hook, (object, policy))?.extract()?;
+        let mut pickled = Self::default();
+        Token::Pickle(pickle.as_bytes()).write(&mut pickled.body);
+        for tensor in tensors {
+            if !pickled.add_tensor(&tensor)? {
+                return Err(pyo3::exceptions::PyRuntimeError::new_err(
+                    "a tensor changed while it was being sent",
+                ));
+            }
+        }
+        pickled.apply(call, policy).map(|_| pickled)
+    }
+
+    /// What `object` became, if it was met before. Otherwise it becomes `now`.
+    #[inline]
+    fn meet(&mut self, object: &Bound<'py, PyAny>, now: Seen) -> Option<Seen> {
+        match self.seen.entry(object.as_ptr() as usize) {
+            Entry::Occupied(known) => return Some(known.get().0),
+            Entry::Vacant(unknown) => unknown.insert((now, object.clone())),
+        };
+        None
+    }
+
+    /// As in pickle, text is written once however often it occurs, and arrives as one object.
+    #[inline]
+    fn text<'a>(
+        &mut self,
+        object: &Bound<'py, PyAny>,
+        token: Token<'a>,
+        depth: usize,
+    ) -> Token<'a> {
+        // SAFETY: the object is alive. With only its container's reference and the walk's, it can
+        // occur nowhere else.
+        let may_recur = depth > 0 && unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) } > 2;
+        if may_recur && let Some(Seen::Text(index)) = self.meet(object, Seen::Text(self.texts)) {
+            return Token::Repeat(index);
+        }
+        self.texts += 1;
+        token
+    }
+
+    /// False if the object needs pickle.
+    fn walk(&mut self, object: &Bound<'py, PyAny>, depth: usize) -> PyResult<bool> {
+        let token = if let Ok(text) = object.cast_exact::<PyString>() {
+            let Ok(text) = text.to_str() else { return Ok(false) };
+            self.text(object, Token::Str(text.as_bytes()), depth)
+        } else if let Ok(number) = object.cast_exact::<PyInt>() {
+            let Ok(number) = number.extract() else { return Ok(false) };
+            Token::Int(number)
+        } else if let Ok(number) = object.cast_exact::<PyFloat>() {
+            Token::Float(number.value())
+        } else if let Ok(flag) = object.cast_exact::<PyBool>() {
+            Token::Bool(flag.is_true())
+        } else if object.is_none() {
+            Token::None
+        } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+            match self.text(object, Token::Bytes(bytes.as_bytes()), depth) {
+                Token::Bytes(bytes) if bytes.len() >= LARGE => {
+                    let (view, owner) = describe_bytes(object)?;
+                    self.views.push(view);
+                    self.owners.push(owner);
+                    Token::LongBytes(self.views.len() - 1)
+                }
+                token => token,
+            }
+        } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
+            // There is only one empty tuple.
+            let head = Token::Tuple(tuple.len());
+            return self.walk_items(
+                (!tuple.is_empty()).then_some(object),
+                head,
+                tuple.len(),
+                tuple.iter(),
+                depth,
+            );
+        } else if let Ok(list) = object.cast_exact::<PyList>() {
+            return self.walk_items(
+                Some(object),
+                Token::List(list.len()),
+                list.len(),
+                list.iter(),
+                depth,
+            );
+        } else if let Ok(dict) = object.cast_exact::<PyDict>() {
+            // Taken at once, because an adapter's code lets other threads run and change it.
+            let items: SmallVec<[_; 16]> =
+                dict.iter().flat_map(|(key, value)| [key, value]).collect();
+            return self.walk_items(
+                Some(object),
+                Token::Map(items.len() / 2),
+                items.len(),
+                items.into_iter(),
+                depth,
+            );
+        } else if let Ok(frozen) = object.cast::<Segments>() {
+            if self.meet(object, Seen::Container).is_some() {
+                return Ok(false);
+            }
+            Token::Frozen(frozen.get().views().len()).write(&mut self.body);
+            for view in frozen.get().views() {
+                Token::Tensor(self.views.len()).write(&mut self.body);
+                self.views.push(view);
+                self.owners.push(object.clone());
+            }
+            return Ok(true);
+        } else {
+            let index = self.views.len();
+            match if depth > 0 { self.meet(object, Seen::Tensor(index)) } else { None } {
+                Some(Seen::Tensor(known)) => Token::Tensor(known),
+                None if self.add_tensor(object)? => Token::Tensor(index),
+                _ => return Ok(false),
+            }
+        };
+        token.write(&mut self.body);
+        Ok(true)
+    }
+
+    fn walk_items(
+        &mut self,
+        container: Option<&Bound<'py, PyAny>>,
+        head: Token<'_>,
+        len: usize,
+        items: impl Iterator<Item = Bound<'py, PyAny>>,
+        depth: usize,
+    ) -> PyResult<bool> {
+        if depth >= MAX_DEPTH || container.and_then(|it| self.meet(it, Seen::Container)).is_some() {
+            return Ok(false);
+        }
+        head.write(&mut self.body);
+        let mut count = 0;
+        for item in items {
+            if !self.walk(&item, depth + 1)? {
+                return Ok(false);
+            }
+            count += 1;
+        }
+        Ok(count == len)
+    }
+
+    fn add_tensor(&mut self, object: &Bound<'py, PyAny>) -> PyResult<bool> {
+        let Some(reader) = frameworks::reader(object)? else { return Ok(false) };
+        let Some((view, owner)) = reader.describe(object)? else { return Ok(false) };
+        if let Handler::Exchange(exchange) = reader {
+            self.torch.push(exchange.get(), self.views.len(), object);
+        }
+        self.views.push(view);
+        self.owners.push(owner);
+        Ok(true)
+    }
+
+    /// Whether `policy` asks for something that only pickle can carry.
+    #[inline]
+    fn needs_pickle(&self, policy: SendPolicy) -> PyResult<bool> {
+        Ok(policy.shares_torch_tensors && self.torch.has_empty_slice(&self.views, &self.owners)?)
+    }
+
+    /// Readies the tensors to travel as `policy` says. False if one must be left to PyTorch's own
+    /// pickling.
+    #[inline]
+    fn apply(&mut self, call: &Call<'py>, policy: SendPolicy) -> PyResult<bool> {
+        if policy.shares_only_on_request {
+            self.send_unshared_arrays_by_value();
+        }
+        Ok(!policy.shares_torch_tensors
+            || self.torch.share(call, &mut self.views, &self.owners, policy)?)
+    }
+
+    fn send_unshared_arrays_by_value(&mut self) {
+        let mut torch = self.torch.indices().peekable();
+        for (index, view) in self.views.iter_mut().enumerate() {
+            view.type_tag.flags |= PRIVATE;
+            if torch.next_if_eq(&index).is_none()
+                && view.shared_memory().is_none_or(|it| !type_tags::was_built_shared(view, &it))
+            {
+                type_tags::send_by_value(view);
+            }
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! From Python objects to messages, and back.
+
+pub mod decode;
+pub mod delivery;
+pub mod encode;
+pub mod frameworks;
+pub mod graph;
+pub mod keys;
+pub mod reducer_filter;
+pub mod segments;
+pub mod sending;
+pub mod sharing;

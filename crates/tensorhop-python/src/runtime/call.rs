@@ -1,0 +1,148 @@
+//! One call from Python: its timeout, the GIL around its waits, and its errors.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use pyo3::exceptions::{
+    PyFileExistsError, PyKeyboardInterrupt, PyOSError, PyRuntimeError, PyValueError,
+};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use tensorhop::Error;
+use tensorhop::raw::{self, Deadline, MemoryWait, Runtime};
+
+use super::cached::Cached;
+use super::deferred;
+
+static HOOKS: Cached = Cached::new();
+
+/// Takes the object through which this module calls back: see `tensorhop._hooks`.
+#[pyfunction]
+pub fn install(py: Python<'_>, hooks: Py<PyAny>) {
+    HOOKS.keep(py, hooks);
+}
+
+pub fn hooks(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    let missing = || PyRuntimeError::new_err("import tensorhop, not its native module alone");
+    Ok(HOOKS.get().ok_or_else(missing)?.bind(py))
+}
+
+pub struct Call<'py> {
+    pub py: Python<'py>,
+    pub timeout: Option<Duration>,
+    /// What a signal handler raised.
+    raised: Cell<Option<PyErr>>,
+    /// Whether the last error was one that may pass.
+    pub last_error_is_transient: Cell<bool>,
+    /// For a call that is one of a series of tries.
+    pub memory_wait: Option<Cell<Option<MemoryWait>>>,
+}
+
+impl Runtime for Call<'_> {
+    fn detach(&self, work: &mut (dyn FnMut() + Send)) {
+        self.py.detach(work);
+    }
+
+    fn check_signals(&self) -> tensorhop::Result<()> {
+        self.py.check_signals().map_err(|raised| {
+            self.raised.set(Some(raised));
+            Error::Interrupted
+        })
+    }
+
+    fn memory_wait(&self) -> Option<&Cell<Option<MemoryWait>>> {
+        self.memory_wait.as_ref()
+    }
+}
+
+impl<'py> Call<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        Self {
+            py,
+            timeout: None,
+            raised: Cell::new(None),
+            last_error_is_transient: Cell::new(false),
+            memory_wait: None,
+        }
+    }
+
+    /// Reads `block` and `timeout` as `multiprocessing.Queue` does. Python code may run in it.
+    pub fn timed(py: Python<'py>, block: bool, seconds: Option<f64>) -> PyResult<Self> {
+        deferred::release(py);
+        let timeout = match seconds {
+            _ if !block => Some(Duration::ZERO),
+            Some(seconds) if seconds.is_nan() => {
+                return Err(PyValueError::new_err("timeout must be a number of seconds, or None"));
+            }
+            Some(seconds) => Duration::try_from_secs_f64(seconds.max(0.0)).ok(),
+            None => None,
+        };
+        Ok(Self { timeout, ..Self::new(py) })
+    }
+
+    pub fn deadline(&self) -> Deadline<'_> {
+        Deadline::new(self.timeout, self)
+    }
+
+    /// Runs a library call that may wait.
+    #[inline]
+    pub fn run<T>(&self, work: impl FnOnce(&Deadline<'_>) -> tensorhop::Result<T>) -> PyResult<T> {
+        self.check(work(&self.deadline()))
+    }
+
+    #[inline]
+    pub fn check<T>(&self, result: tensorhop::Result<T>) -> PyResult<T> {
+        result.map_err(|error| self.fail(error))
+    }
+
+    /// Gives the call's error the attribute `_tensorhop_may_pass` if another try might work.
+    pub fn mark_if_passing(&self, error: PyErr) -> PyErr {
+        if !self.last_error_is_transient.get() {
+            return error;
+        }
+        error.value(self.py).setattr("_tensorhop_may_pass", true).err().unwrap_or(error)
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> PyErr {
+        // The program may end with this error, before the janitor has logged what led to it.
+        raw::log_reports();
+        self.last_error_is_transient.set(error.is_transient());
+        self.convert(error).unwrap_or_else(|other| other)
+    }
+
+    fn convert(&self, error: Error) -> PyResult<PyErr> {
+        let class = match &error {
+            Error::Interrupted => {
+                return Ok(self.raised.take().unwrap_or_else(|| PyKeyboardInterrupt::new_err(())));
+            }
+            Error::Invalid(message) => return Ok(PyValueError::new_err(message.clone())),
+            Error::System { source, .. } => {
+                return Ok(match source.raw_os_error() {
+                    Some(number) => PyOSError::new_err((number, error.to_string())),
+                    None => PyOSError::new_err(error.to_string()),
+                });
+            }
+            Error::Empty => "Empty",
+            Error::Full(_) => "Full",
+            Error::ShutDown => "ShutDown",
+            Error::OutOfMemory(_) => "OutOfMemory",
+            Error::BadFork => "BadFork",
+            Error::NameInUse(name) if raw::is_offered_here(name) => {
+                return Ok(PyFileExistsError::new_err(format!(
+                    "the name {name:?} is in use by this very process: use the channel that has \
+                     it, close that one first, or choose another name"
+                )));
+            }
+            Error::NameInUse(_) => "NameInUse",
+            Error::NameNotFound(_)
+            | Error::NameIsSilent(_)
+            | Error::StillMaking
+            | Error::NoReply(_) => "Timeout",
+            Error::ServerDied(_) => "WorkerDied",
+            _ => "Other",
+        };
+        let class = hooks(self.py)?.call_method1("error_class", (class,))?.cast_into::<PyType>()?;
+        Ok(PyErr::from_type(class, error.to_string()))
+    }
+}

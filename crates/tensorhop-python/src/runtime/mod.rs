@@ -1,0 +1,7 @@
+//! Living beside the interpreter: the GIL, signals, errors, cached objects and logging.
+
+pub mod cached;
+pub mod call;
+pub mod deferred;
+pub mod logging;
+pub mod stats;

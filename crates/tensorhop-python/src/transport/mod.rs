@@ -1,0 +1,5 @@
+//! Messages that travel through somebody else's pipe or pickle.
+
+pub mod pipes;
+pub mod tickets;
+pub mod wire;

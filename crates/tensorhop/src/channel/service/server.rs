@@ -1,0 +1,278 @@
+//! The server's side: taking a batch of calls, opening each, and answering them.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use super::backlog::{Line, Liveness, Taking};
+use super::layout::{CallBody, HAS_LEFT, Phase, REPLY, REQUEST};
+use super::roster::Post;
+use crate::channel::base::Awaiting;
+use crate::cuda;
+use crate::deadline::Deadline;
+use crate::error::{Error, Result};
+use crate::heap::Hold;
+use crate::heap::members::membership::MemberId;
+use crate::message::body::malformed;
+use crate::message::header::Header;
+use crate::message::open::{self, Audience, Contents, Delivery};
+use crate::message::seal::{self, Draft, SealOptions};
+use crate::message::value::with_copy_of;
+use crate::report::{NOT_FREED, OrReport};
+use crate::sys;
+use crate::sys::beacon::Beacon;
+use crate::tensor::memory::Device;
+
+/// The caller of a call as new as this is not asked after: no process dies that quickly.
+const FRESH_MICROS: u64 = 20;
+
+/// A call that this server has started.
+struct Started {
+    call: Hold,
+    /// Once it has been looked at.
+    request: Option<Delivery>,
+    /// How it is to end.
+    ending: Phase,
+}
+
+/// One that is serving, for as long as this lives. Calls that it has not answered by then are dealt
+/// with as if it had died.
+pub struct Server {
+    line: Arc<Line>,
+    me: MemberId,
+    pid: u32,
+    post: Option<usize>,
+    beacon: Option<Beacon>,
+    /// Those that it has taken, and not yet started.
+    taken: Vec<Hold>,
+    batch: Vec<Started>,
+}
+
+impl Server {
+    pub(super) fn new(line: &Arc<Line>) -> Result<Self> {
+        let me = line.heap().member_id()?;
+        let post = line.state().attendance.servers.take(line.heap(), me);
+        let (line, pid, beacon) = (line.clone(), std::process::id(), Beacon::of_this_thread());
+        Ok(Self { line, me, pid, post, beacon, taken: Vec::new(), batch: Vec::new() })
+    }
+
+    /// A child that a handler has forked must leave the calls to its parent.
+    fn check_process(&self) -> Result<()> {
+        if self.line.heap().member_id()?.0 == self.me.0 {
+            return Ok(());
+        }
+        Err(Error::Invalid(
+            "a child that a handler forked has returned from it: have it exit".into(),
+        ))
+    }
+
+    fn post(&self) -> Option<&Post> {
+        self.line.state().attendance.servers.get(self.post?)
+    }
+
+    /// Waits for `most` calls, or until the first has waited for `max_wait`. Starts those, and
+    /// returns their number, which is 0 once the service has been shut down and has none left.
+    pub fn take(
+        &mut self,
+        most: usize,
+        max_wait: Duration,
+        deadline: &Deadline<'_>,
+    ) -> Result<usize> {
+        self.check_process()?;
+        self.deliver(deadline)?;
+        if let (Some(beacon), Some(post)) = (&self.beacon, self.post()) {
+            // SAFETY: see `drop`.
+            unsafe { beacon.light(&post.beacon.0) };
+        }
+        cuda::upkeep::during_call();
+        self.line.heap().watch_if_large();
+        while self.batch.is_empty() {
+            self.gather(most, max_wait, deadline)?;
+            if self.taken.is_empty() {
+                return Ok(0);
+            }
+            self.start()?;
+        }
+        self.post().inspect(|post| post.calls.init(self.batch.len() as u32));
+        Ok(self.batch.len())
+    }
+
+    /// It takes none only if the service has been shut down.
+    fn gather(&mut self, most: usize, max_wait: Duration, deadline: &Deadline<'_>) -> Result<()> {
+        let Self { line, taken, .. } = self;
+        let mut outcome = Taking::Open;
+        while taken.is_empty() && outcome != Taking::Closed {
+            let brief = match outcome {
+                Taking::Unripe(left) => Some(deadline.for_at_most(left)),
+                _ => None,
+            };
+            let look = || {
+                Ok(Some(line.take(taken, most, max_wait, deadline)?).filter(|found| match found {
+                    Taking::Open => !taken.is_empty(),
+                    Taking::Closed => true,
+                    Taking::Unripe(_) => brief.is_none(),
+                }))
+            };
+            let found =
+                line.channel.wait(Awaiting::Arrival, brief.as_ref().unwrap_or(deadline), look)?;
+            outcome = found.or(brief.map(|_| Taking::Open)).ok_or(Error::Empty)?;
+        }
+        while outcome == Taking::Open && line.waiting() != 0 {
+            outcome = line.take(taken, most, max_wait, deadline)?;
+        }
+        // The wake-ups for those that are left may all have come to this server.
+        if !max_wait.is_zero() && line.waiting() != 0 {
+            line.channel.state().arrivals.0.notify(1);
+        }
+        Ok(())
+    }
+
+    /// Starts those of the calls taken that somebody still waits for.
+    fn start(&mut self) -> Result<()> {
+        let (heap, mut liveness, now) = (self.line.heap(), Liveness::default(), sys::micros());
+        for call in self.taken.drain(..) {
+            let body = CallBody::of(&call)?;
+            if (1..=now).contains(&body.expires_at.get()) {
+                body.advance(Phase::Waiting, Phase::Abandoned);
+                continue;
+            }
+            body.takers_pid.init(self.pid);
+            body.takers_post.init(self.post.map_or(u32::MAX, |number| number as u32));
+            let is_fresh = now.wrapping_sub(body.made_at.get()) < FRESH_MICROS;
+            if (is_fresh || liveness.of(heap, body.caller.get()))
+                && body.advance(Phase::Waiting, Phase::Running)
+            {
+                call.keep_from_children();
+                self.batch.push(Started { call, request: None, ending: Phase::NoMemory });
+            }
+        }
+        Ok(())
+    }
+
+    fn started(&mut self, index: usize) -> Result<&mut Started> {
+        self.check_process()?;
+        self.batch.get_mut(index).ok_or(Error::Corrupt("a batch has no such call"))
+    }
+
+    /// The request of a call of the batch. After an error it can be opened again.
+    pub fn open(&mut self, index: usize, deadline: &Deadline<'_>) -> Result<Contents> {
+        let (retries, heap) = (self.line.state().retries.get(), self.line.heap().clone());
+        let Started { call, request, .. } = self.started(index)?;
+        // If it may go to another server, no write of this one's must reach it.
+        let is_kept = CallBody::of(call)?.deaths.get() < retries;
+        if request.is_none() {
+            let (message, audience) = match is_kept {
+                true => (call.hold_attached(REQUEST, deadline)?, Audience::Several),
+                false => (call.take_attached(REQUEST)?, Audience::OneReceiver),
+            };
+            *request =
+                Some(Delivery::new(message.ok_or_else(malformed)?, Header::default(), audience));
+        }
+        let request = request.as_mut().expect("it was just set");
+        request.await_streams(deadline)?;
+        let contents = request.open(deadline)?;
+        if !is_kept
+            || contents.tensors.iter().all(|it| it.device() == Device::Cpu || it.is_shared())
+        {
+            return Ok(contents);
+        }
+        // Device memory has no copy-on-write.
+        // SAFETY: see `with_copy_of`.
+        let copy = with_copy_of(&contents, |draft| unsafe {
+            seal::seal(&heap, draft, SealOptions::default(), deadline)
+        })?;
+        let mut copy = Delivery::new(copy, Header::default(), Audience::OneReceiver);
+        copy.await_streams(deadline)?;
+        copy.open(deadline)
+    }
+
+    /// Lets go of a request that will not be opened again.
+    pub fn close(&mut self, index: usize) -> Result<()> {
+        self.started(index).map(|started| started.request = None)
+    }
+
+    /// Gives a call of the batch its reply, or an account of its failure. One that gets neither ends in
+    /// an error that says that the heap was full.
+    ///
+    /// # Safety
+    /// The draft's sources must do what [`Sources`](crate::raw::Sources) asks of them.
+    pub unsafe fn answer(
+        &mut self,
+        index: usize,
+        draft: &Draft<'_>,
+        has_failed: bool,
+        deadline: &Deadline<'_>,
+    ) -> Result<()> {
+        let Started { call, ending, request } = self.started(index)?;
+        if *ending == Phase::NoMemory && CallBody::of(call)?.phase() == Phase::Running {
+            // Its memory may be just what the reply needs.
+            *request = None;
+            // SAFETY: the caller's.
+            let reply =
+                unsafe { seal::seal(call.heap(), draft, SealOptions::default(), deadline)? };
+            call.attach_hold(REPLY, reply)?;
+            *ending = if has_failed { Phase::Raised } else { Phase::Replied };
+        }
+        Ok(())
+    }
+
+    /// Ends the calls of the batch. It first waits until the streams of CUDA replies have written them,
+    /// so that a death before then is that of a server which still had the call.
+    pub fn deliver(&mut self, deadline: &Deadline<'_>) -> Result<()> {
+        if self.batch.is_empty() {
+            return Ok(());
+        }
+        self.check_process()?;
+        let (mut doorbells, mut now) = (0, None);
+        for Started { call, ending, .. } in &self.batch {
+            if let Some(reply) = call.attached(REPLY)?.filter(|_| *ending != Phase::NoMemory) {
+                open::await_streams_of(call.heap(), reply.block.get(), deadline)?;
+            }
+        }
+        for Started { call, ending, .. } in &self.batch {
+            let body = CallBody::of(call)?;
+            if body.doorbell.get() != 0 {
+                body.answered_at.init(*now.get_or_insert_with(sys::micros));
+            }
+            if body.advance(Phase::Running, *ending) {
+                body.changed.notify(u32::MAX);
+                doorbells |= body.doorbell.get();
+            }
+        }
+        if doorbells != 0 {
+            self.line.heap().ring(doorbells);
+        }
+        self.post().inspect(|post| post.calls.init(0));
+        self.batch.clear();
+        Ok(())
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        let mut doorbells = 0;
+        for call in self.taken.iter().chain(self.batch.iter().map(|started| &started.call)) {
+            let body = CallBody::of(call)?;
+            // Releases what this has done to the call, to the caller that takes it back.
+            body.taker.0.store(HAS_LEFT, Release);
+            body.changed.notify(u32::MAX);
+            doorbells |= body.doorbell.get();
+        }
+        self.line.heap().ring(doorbells);
+        Ok(())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.check_process().is_ok() {
+            if let (Some(beacon), Some(post)) = (&self.beacon, self.post())
+                && !beacon.put_out(&post.beacon.0)
+            {
+                // The kernel reads the word when the beacon's thread ends.
+                std::mem::forget(self.line.heap().clone());
+            }
+            self.post().inspect(|post| post.member.init(0));
+            self.leave().or_report(NOT_FREED);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Waiting for memory, and giving up with an account of who has it.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use super::arena_choice::BEFORE_GOING_ELSEWHERE;
+use super::growth::cgroup_allows;
+use crate::deadline::{Deadline, MemoryWait};
+use crate::error::{Error, Result, bytes};
+use crate::heap::members::status::{Operation, ShownWait};
+use crate::heap::state::Heap;
+use crate::stats::census;
+use crate::sys;
+
+/// An allocation gives up after this long with next to nothing freed.
+const STALL: Duration = Duration::from_secs(4);
+/// And after this long in which others took all that was freed.
+const STARVATION: Duration = Duration::from_secs(20);
+
+const TIDIED_EVERY_MS: u64 = 400;
+
+/// One allocation's wait for memory.
+pub(super) struct Shortage<'a> {
+    heap: &'a Heap,
+    need: u64,
+    so_far: Option<MemoryWait>,
+    tidied_at: u64,
+    _shown: ShownWait<&'a Heap>,
+}
+
+impl<'a> Shortage<'a> {
+    pub(in crate::heap) fn new(heap: &'a Heap, need: u64, deadline: &Deadline<'_>) -> Self {
+        let _shown = ShownWait::new(heap, Operation::Memory, 0);
+        Self {
+            heap,
+            need,
+            so_far: deadline.memory_wait().and_then(Cell::get),
+            tidied_at: sys::millis(),
+            _shown,
+        }
+    }
+
+    /// Waits for a change. The failed attempt has `given_back` some bytes, which is no progress.
+    pub(in crate::heap) fn wait(&mut self, given_back: u64, deadline: &Deadline<'_>) -> Result<()> {
+        let (heap, now) = (self.heap, Instant::now());
+        let Some(so_far) = &mut self.so_far else {
+            let returned = (heap.returned().0.wrapping_add(given_back), now);
+            self.so_far =
+                Some(MemoryWait { began: now, least_used: (heap.unavailable(), now), returned });
+            // What a dead process held may be all that is missing.
+            return heap.reap_for_room(deadline);
+        };
+        so_far.returned.0 = so_far.returned.0.wrapping_add(given_back);
+        // Applies this process's own releases, the half-made allocation among them.
+        heap.free_some(true, BEFORE_GOING_ELSEWHERE);
+        if sys::millis() >= self.tidied_at + TIDIED_EVERY_MS {
+            self.tidied_at = sys::millis();
+            heap.tidy_insides();
+        }
+        if heap.unavailable() < so_far.least_used.0 {
+            so_far.least_used = (heap.unavailable(), now);
+        }
+        let returned = heap.returned().0;
+        if returned.saturating_sub(so_far.returned.0) >= self.need {
+            so_far.returned = (returned, now);
+        }
+        let so_far = *so_far;
+        deadline.memory_wait().inspect(|kept| kept.set(Some(so_far)));
+        let (no_better, no_turnover) = (now - so_far.least_used.1, now - so_far.returned.1);
+        if no_better > STARVATION || no_better.min(no_turnover) > STALL {
+            return Err(Error::OutOfMemory(self.explain()));
+        }
+        loop {
+            if !deadline.back_off(so_far.began.elapsed().min(STALL / 16))? {
+                return Err(Error::Full(self.explain()));
+            }
+            if heap.returned().0 != returned || now.elapsed() > STALL / 8 {
+                return Ok(());
+            }
+        }
+    }
+
+    fn explain(&self) -> String {
+        let (used, budget) = (self.heap.unavailable(), self.heap.header().budget.get());
+        let limit = if used.saturating_add(self.need) <= budget && !cgroup_allows(self.need) {
+            "the cgroup's memory limit is nearly reached"
+        } else {
+            "the heap is full"
+        };
+        format!(
+            "no room for {}: {limit}, with {} in use of a budget of {}. Held by: {}. Drop tensors \
+             that are no longer needed, give queues a maxsize, or raise TENSORHOP_BUDGET.",
+            bytes(self.need),
+            bytes(used),
+            bytes(budget),
+            census::HeapCensus::of(self.heap)
+                .largest_holders(used.saturating_sub(self.heap.used()))
+        )
+    }
+}

@@ -1,0 +1,39 @@
+//! Private memory over bytes that are read again and again, with no copy and no new mapping.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::overlay_windows::{Pages, clean};
+use super::window::Window;
+use crate::heap::state::Heap;
+use crate::sys::mapping::page_size;
+
+/// Bytes of the heap, at an address where nobody else sees what is written.
+pub(crate) struct Overlay {
+    heap: Arc<Heap>,
+    pages: Pages,
+    pub(crate) address: usize,
+}
+
+impl Overlay {
+    /// Over `bytes` of an arena, which must not change or be freed while this lives. `None` if the
+    /// caller has to copy them instead.
+    pub(crate) fn new(heap: &Arc<Heap>, arena: usize, bytes: Range<u64>) -> Option<Self> {
+        let range =
+            bytes.start / page_size() * page_size()..bytes.end.next_multiple_of(page_size());
+        let new_window = || {
+            Window::new(heap.file.get().ok()?, heap.data_of(arena).ok()?, range.clone(), true, true)
+        };
+        let pages = heap.overlays.lock().lend(range.clone(), new_window)?;
+        let address =
+            pages.window.mapping.address() + (bytes.start - pages.window.range.start) as usize;
+        let overlay = Self { heap: heap.clone(), pages, address };
+        clean(&overlay.pages.window, &overlay.pages.range).map(|_| overlay)
+    }
+}
+
+impl Drop for Overlay {
+    fn drop(&mut self) {
+        self.heap.overlays.lock().take_back(self.pages.clone());
+    }
+}

@@ -1,0 +1,331 @@
+//! This process's claim on a block, released when dropped.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::local::arenas_in;
+use crate::deadline::Deadline;
+use crate::error::{Error, Result};
+use crate::heap::kind::{IS_PAYLOAD, Kind, NOT_FOR_CHILDREN};
+use crate::heap::layout::{Block, BlockId, HoldRecord, arena_of_block};
+use crate::heap::state::{BATCH, Heap};
+use crate::heap::txn::ArenaTxn;
+use crate::report::{NOT_FREED, OrReport};
+use crate::shm::fields::Shared;
+use crate::shm::txn::Wait;
+use crate::sys::{self, cgroup};
+
+const GIVEN_AWAY: u32 = u32::MAX;
+/// A block of data up to this size that owns nothing is not worth a transaction of its own.
+const LINGERS_UP_TO: u64 = 16 << 10;
+/// The transactions that a destructor makes at most. The janitor does the rest.
+const ROUNDS: usize = 16;
+
+/// Keeps a block alive. A clone shares the same record.
+pub struct Hold {
+    heap: Arc<Heap>,
+    slot: u32,
+    id: BlockId,
+    /// The block's extent, as it was read once.
+    offset: u64,
+    size: u64,
+    may_linger: bool,
+}
+
+impl Hold {
+    #[inline]
+    pub(crate) fn heap(&self) -> &Arc<Heap> {
+        &self.heap
+    }
+
+    pub(crate) fn id(&self) -> BlockId {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn index(&self) -> u32 {
+        self.id.index()
+    }
+
+    #[inline]
+    pub(crate) fn block(&self) -> &Block {
+        self.heap.block(self.index()).expect("checked when the hold was made")
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Where the block is mapped. It is an error for one that lies in a chunk.
+    #[inline]
+    pub(crate) fn address(&self) -> Result<usize> {
+        if self.offset < self.heap.data().start
+            || self.offset.saturating_add(self.size) > self.heap.data().end
+        {
+            return Err(Error::Corrupt("a block lies outside the heap"));
+        }
+        Ok(self.heap.mapping.address() + self.offset as usize)
+    }
+
+    /// The structure at the start of a block that should be of `kind`.
+    pub(crate) fn body<T: Shared>(&self, kind: Kind) -> Result<&T> {
+        if !self.block().is(kind) {
+            return Err(Error::Corrupt("a block is of the wrong kind"));
+        }
+        self.heap.body(self.block())
+    }
+
+    /// Begins a transaction on the block's arena.
+    pub(crate) fn begin<'w>(&self, wait: impl Into<Wait<'w>>) -> Result<ArenaTxn<'_>> {
+        self.heap.begin(arena_of_block(self.index()), wait)
+    }
+
+    /// Keeps forked children from holding the block too.
+    pub(crate) fn keep_from_children(&self) {
+        self.heap.holdings.lock().slots[self.slot as usize].is_inherited = false;
+    }
+
+    /// A hold on the same block, with a record of its own.
+    pub(crate) fn duplicate(&self, deadline: &Deadline<'_>) -> Result<Self> {
+        self.begin(deadline)?.hold(self.index())
+    }
+
+    /// Has the release not wait for others, as for a block that owns much.
+    pub(crate) fn release_promptly(&mut self) {
+        self.may_linger = false;
+    }
+
+    /// Its record, to give to another owner. The caller must keep forks out until `vacate`.
+    #[inline]
+    pub(in crate::heap) fn sole_record(&self) -> Result<(u32, &HoldRecord)> {
+        let slot = self.heap.holdings.lock().slots[self.slot as usize];
+        if slot.record == 0 || slot.users != 1 {
+            return Err(Error::Gone(
+                "a fork that could not be registered cut this call short".into(),
+            ));
+        }
+        Ok((slot.record, self.heap.hold(slot.record)?))
+    }
+
+    /// The index of that record.
+    pub(crate) fn record_index(&self) -> Result<u32> {
+        self.sole_record().map(|(index, _)| index)
+    }
+
+    /// Makes it inert, once a committed step has disposed of its record.
+    #[inline]
+    pub(in crate::heap) fn vacate(&mut self) {
+        self.heap.holdings.lock().leave(std::mem::replace(&mut self.slot, GIVEN_AWAY));
+    }
+}
+
+impl Clone for Hold {
+    fn clone(&self) -> Self {
+        self.heap.holdings.lock().slots[self.slot as usize].users += 1;
+        Self { heap: self.heap.clone(), ..*self }
+    }
+}
+
+impl Heap {
+    /// A `Hold` for a record that this process has come to own. The caller must have kept forks out
+    /// since then, or a child would share the block without holding it.
+    #[inline]
+    pub(super) fn wrap(&self, record: u32) -> Result<Hold> {
+        let index = self.hold(record)?.block.get();
+        let block = self.block(index)?;
+        let (kind, size) = (block.kind(), block.size.get());
+        let is_small_data = kind.has(IS_PAYLOAD) && block.chunk.get() == 0 && size <= LINGERS_UP_TO;
+        Ok(Hold {
+            heap: self.this.upgrade().expect("a heap is reached only through its Arc"),
+            slot: self.holdings.lock().insert(record, !kind.has(NOT_FOR_CHILDREN)),
+            id: BlockId::of(index, block),
+            offset: block.offset.get(),
+            size,
+            may_linger: is_small_data && !block.has_attachments(),
+        })
+    }
+
+    /// Holds the block with this id, if it still exists.
+    pub(crate) fn hold_by_id<'w>(
+        &self,
+        id: BlockId,
+        wait: impl Into<Wait<'w>>,
+    ) -> Result<Option<Hold>> {
+        let Some((arena, _)) = self.arenas().nth(arena_of_block(id.index())) else {
+            return Ok(None);
+        };
+        let mut txn = self.begin(arena, wait)?;
+        self.exists(id).then(|| txn.hold(id.index())).transpose()
+    }
+
+    /// Makes a block that has no extent, so a full heap is no obstacle.
+    pub(crate) fn allocate_bare(&self, kind: Kind, deadline: &Deadline<'_>) -> Result<Hold> {
+        let mut txn = self.begin_in_own_arena(deadline)?;
+        let (block, _) = txn.new_bare(kind)?;
+        txn.hold(block)
+    }
+
+    /// Whether a block is gone for good. It never waits, and says no if it would have to.
+    pub(crate) fn is_freed_for_good(&self, id: BlockId) -> bool {
+        let is_gone = || !self.exists(id);
+        is_gone()
+            && self.begin(arena_of_block(id.index()), Wait::BARELY).is_ok_and(|_txn| is_gone())
+    }
+
+    /// Releases dropped holds in a bounded number of steps, waiting for no more than `wait`: the
+    /// urgent ones, or `all`. The janitor gets what is left.
+    pub(in crate::heap) fn free_some(&self, all: bool, wait: Wait<'_>) {
+        let (mut stalled, mut unfinished) = (0u64, 0u64);
+        for _ in 0..ROUNDS {
+            let listed = {
+                let holdings = self.holdings.lock();
+                if all { holdings.pending } else { holdings.urgent }
+            };
+            let Some(number) = arenas_in((listed | unfinished) & !stalled).next() else {
+                if stalled == 0 {
+                    return;
+                }
+                break;
+            };
+            let is_done = self.begin(number, wait).and_then(|mut txn| txn.free_dropped());
+            unfinished &= !(1 << number);
+            match is_done.or_report(NOT_FREED) {
+                Some(is_done) => unfinished |= u64::from(!is_done) << number,
+                None => stalled |= 1 << number,
+            }
+        }
+        self.chore.request();
+    }
+
+    /// Releases every dropped hold, and works off every dying list.
+    pub(crate) fn free_everything(&self, wait: Wait<'_>) -> Result<()> {
+        let mut stalled = 0u64;
+        // One round can uncover work for another: a queue's messages, then their attachments.
+        // Beyond that it would only chase what others go on dropping.
+        for _ in 0..8 {
+            let (pending, serial) = (self.holdings.lock().pending, self.serial.load(Relaxed));
+            // Another thread may have taken holds that were pending, and be releasing them now.
+            let busy =
+                self.arenas().filter(|(_, it)| it.lock.is_held_by(serial) || it.dying.get() != 0);
+            for number in arenas_in(busy.fold(pending, |mask, (n, _)| mask | 1 << n) & !stalled) {
+                loop {
+                    match self.begin(number, wait).and_then(|mut txn| txn.free_dropped()) {
+                        Ok(false) => continue,
+                        Ok(true) => {}
+                        Err(Error::Stalled) => stalled |= 1 << number,
+                        Err(other) => return Err(other),
+                    }
+                    break;
+                }
+            }
+        }
+        if stalled == 0 { Ok(()) } else { Err(Error::Stalled) }
+    }
+
+    /// What follows the drop of a hold that should not linger. Destructors run anywhere, even while
+    /// a lock's owner is stopped, so it barely waits. Under a cgroup's limit, where freed memory
+    /// must go back at once, it waits for a moment, but not again soon after that was in vain.
+    fn free_urgent(&self) {
+        const MOMENT: Duration = Duration::from_millis(20);
+        const REST_MS: u64 = 500;
+        static GAVE_UP_AT: AtomicU64 = AtomicU64::new(0);
+        // The block's other holders may all be dead.
+        self.watch_if_large();
+        if !cgroup::is_limited() || sys::millis() < GAVE_UP_AT.load(Relaxed) + REST_MS {
+            return self.free_some(false, Wait::BARELY);
+        }
+        let began = sys::millis();
+        self.free_some(false, Wait::For(MOMENT));
+        if self.holdings.lock().urgent != 0
+            && sys::millis() - began >= MOMENT.as_millis() as u64 / 2
+        {
+            GAVE_UP_AT.store(sys::millis(), Relaxed);
+        }
+    }
+}
+
+impl ArenaTxn<'_> {
+    /// Adds a hold of this process on a live block of this arena, and commits.
+    #[inline]
+    pub(crate) fn hold(&mut self, block: u32) -> Result<Hold> {
+        let record = self.attach(self.heap.member(), block)?;
+        self.commit();
+        self.heap.wrap(record)
+    }
+
+    /// Takes over a ticket's hold, which is in this arena, and commits.
+    pub(crate) fn claim(&mut self, record: u32) -> Result<Hold> {
+        let hold = self.heap.hold(record)?;
+        let member = self.heap.member();
+        self.set(&hold.owner, member);
+        self.set64(&hold.tag, 0);
+        self.commit();
+        self.heap.wrap(record)
+    }
+
+    /// Releases a hold of this arena now, and commits.
+    pub(crate) fn release(&mut self, mut hold: Hold) -> Result<()> {
+        let slot = std::mem::replace(&mut hold.slot, GIVEN_AWAY);
+        let record = self.heap.holdings.lock().leave(slot);
+        if record != 0 {
+            self.detach(record)?;
+        }
+        let is_done = self.free_dying(BATCH)?;
+        if !is_done || self.heap.holdings.lock().urgent != 0 {
+            self.heap.chore.request();
+        }
+        Ok(())
+    }
+
+    /// Releases a batch of what this process has dropped in this arena, and commits. Says whether
+    /// that left nothing to do here.
+    #[inline]
+    pub(in crate::heap) fn free_dropped(&mut self) -> Result<bool> {
+        let (heap, header) = (self.heap, self.heap.header());
+        let records = heap.holdings.lock().take_dropped(self.number, BATCH);
+        if records.is_empty() && self.arena.dying.get() == 0 {
+            return Ok(true);
+        }
+        for &record in &records {
+            self.detach(record)?;
+            self.commit();
+        }
+        let is_done = self.free_dying(2 * BATCH)? && records.len() < BATCH;
+        if !is_done || header.parking_is_stale.get() != 0 || header.has_abandoned.get() != 0 {
+            heap.chore.request();
+        }
+        Ok(is_done)
+    }
+}
+
+impl Drop for Hold {
+    #[inline]
+    fn drop(&mut self) {
+        if self.slot == GIVEN_AWAY {
+            return;
+        }
+        let mut holdings = self.heap.holdings.lock();
+        let is_due = match holdings.leave(self.slot) {
+            0 => return,
+            record if self.may_linger => {
+                // An idle process keeps these, so all members together get a sixteenth of the budget.
+                let header = self.heap.header();
+                let share = header.budget.get() / 16 / u64::from(header.members.get().max(1));
+                holdings.add_lingering(record, self.size, share)
+            }
+            record => {
+                holdings.add_urgent(record);
+                true
+            }
+        };
+        drop(holdings);
+        if is_due {
+            self.heap.free_urgent();
+        }
+    }
+}

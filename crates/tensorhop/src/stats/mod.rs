@@ -1,0 +1,3 @@
+//! Figures about heaps and the channels in them.
+
+pub(crate) mod census;
