@@ -21,6 +21,7 @@ pub use crate::deadline::{Deadline, MemoryWait, Runtime};
 pub use crate::heap::members::exit::mark_exiting;
 pub use crate::heap::members::status::{Operation, ShownWait, set_name};
 pub use crate::heap::registry::{budget, existing_home, home, home_to_share, inherit};
+pub use crate::heap::usage::Held;
 pub use crate::heap::{Heap, Hold};
 pub use crate::link::handoff::{Handoff, claim};
 pub use crate::link::names::is_offered_here;
@@ -31,10 +32,9 @@ pub use crate::message::frozen::building::Freezer;
 pub use crate::message::frozen::reading::{Frozen, Item, StoredKey};
 pub use crate::message::open::{Contents, Delivery};
 pub use crate::message::seal::Draft;
-use crate::report::{NOT_FREED, OrReport};
 pub use crate::report::{log_reports, report, reports};
 pub use crate::stats::census::{
-    ChannelCensus, EndingCensus, HeapCensus, Held, ProcessCensus, Sort, WaitCensus,
+    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, Sort, WaitCensus, census,
 };
 pub use crate::sync::barrier::Barrier;
 pub use crate::sync::condition::Condition;
@@ -56,18 +56,6 @@ pub use crate::tensor::view::{Sources, TypeTag, View};
 /// DLPack, in and out.
 pub mod dlpack {
     pub use crate::tensor::dlpack::*;
-}
-
-/// A census of each heap that this process belongs to, after giving back what can be.
-pub fn census(deadline: &Deadline<'_>) -> Vec<HeapCensus> {
-    deadline.detach(|| {
-        crate::cuda::upkeep::when_asked();
-        let heaps = crate::heap::joined::all();
-        // A stopped process must not keep anybody from seeing what it holds.
-        heaps.iter().for_each(|heap| _ = heap.reap(&Deadline::immediate()).or_report(NOT_FREED));
-        heaps.iter().for_each(|heap| heap.tidy_insides());
-        heaps.iter().map(|heap| HeapCensus::of(heap)).collect()
-    })
 }
 
 /// The heap that a hold is in.

@@ -1,6 +1,7 @@
 //! What channels have in common: a list of messages under its own lock, signals, and perhaps a name.
 #![allow(unsafe_code)]
 
+use std::mem::offset_of;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -12,38 +13,51 @@ use crate::cuda::lease::Backlog;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::holds::list::{ListTxn, Side};
-use crate::heap::kind::{HAS_LABEL, Kind, NEEDS_TIDYING, OWNS_LIST};
+use crate::heap::kind::{HAS_LABEL, Kind, OWNS_LIST};
 use crate::heap::layout::HoldList;
 use crate::heap::members::status::Operation;
+use crate::heap::usage::Label;
 use crate::heap::{Heap, Hold, registry};
 use crate::link::names::Offer;
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;
-use crate::stats::census::{ChannelCensus, Held, Label, Sort};
 use crate::sys::fork::Gate;
 
 pub(crate) const QUEUE: Kind = Kind::new(11, OWNS_LIST | HAS_LABEL);
 pub(crate) const LATEST: Kind = Kind::new(12, OWNS_LIST | HAS_LABEL);
-pub(crate) const STORE: Kind = Kind::new(22, OWNS_LIST | HAS_LABEL | NEEDS_TIDYING);
-pub(crate) const SERVICE: Kind = Kind::new(25, OWNS_LIST | HAS_LABEL | NEEDS_TIDYING);
+pub(crate) const STORE: Kind = Kind::new(22, OWNS_LIST | HAS_LABEL);
+pub(crate) const SERVICE: Kind = Kind::new(25, OWNS_LIST | HAS_LABEL);
 
 /// Senders and receivers each spin on a cache line that only the other side's progress changes.
 #[repr(C, align(64))]
-pub(crate) struct Line<T>(pub(crate) T);
+pub(crate) struct CacheLine<T>(pub(crate) T);
 
 #[repr(C)]
 pub(crate) struct State {
     pub(crate) messages: HoldList,
     pub(crate) label: Label,
+    /// What it belongs to, if its maker said.
+    pub(crate) origin: [U64; 8],
+    pub(crate) counters: CacheLine<Counters>,
     /// What seldom changes.
-    pub(crate) settings: Line<Settings>,
-    pub(crate) arrivals: Line<Signal>,
-    pub(crate) room: Line<Signal>,
+    pub(crate) settings: CacheLine<Settings>,
+    pub(crate) arrivals: CacheLine<Signal>,
+    pub(crate) room: CacheLine<Signal>,
     /// Announces that a queue with a limit has fallen to half of it.
-    pub(crate) running_low: Line<Signal>,
-    pub(crate) note: Line<Note>,
+    pub(crate) running_low: CacheLine<Signal>,
+    pub(crate) note: CacheLine<Note>,
     pub(crate) unfinished: U64,
     pub(crate) all_done: Signal,
+}
+
+#[repr(C)]
+pub(crate) struct Counters {
+    pub(crate) dropped: U64,
+    /// What its messages count for, if it has a limit on that.
+    pub(crate) bytes: U64,
+    /// These two are for a store, whose list has more than its values.
+    pub(crate) puts: U64,
+    pub(crate) values: U32,
 }
 
 #[repr(C)]
@@ -92,15 +106,22 @@ pub(super) fn describe(kind: Kind) -> &'static str {
 
 impl Channel {
     /// Makes one in the home heap, with no name. Its body is a `T` of zeros, which starts with a `State`.
-    pub(super) fn make<T>(kind: Kind, sort: Sort, deadline: &Deadline<'_>) -> Result<Self> {
+    pub(super) fn make<T>(kind: Kind, deadline: &Deadline<'_>) -> Result<Self> {
         let hold = registry::home_to_share()?.allocate_zeroed::<T>(kind, deadline)?;
         let channel = Self::attach(hold, kind)?;
-        channel.state().label.sort.init(sort as u32);
+        let in_list = offset_of!(State, messages.len);
+        let (noun, item_noun, count_at) = match kind {
+            QUEUE => ("queue", "messages", in_list),
+            LATEST => ("latest value", "messages", in_list),
+            STORE => ("store", "values", offset_of!(State, counters.0.values)),
+            _ => ("service", "calls", in_list),
+        };
+        channel.state().label.init(noun, item_noun, count_at);
         Ok(channel)
     }
 
     pub(crate) fn attach(hold: Hold, kind: Kind) -> Result<Self> {
-        super::upkeep::install();
+        hold.heap().set_shrinker(super::reclaim::in_all_channels);
         hold.body::<State>(kind)?;
         hold.heap().at::<State>(hold.offset())?;
         Ok(Self {
@@ -117,13 +138,8 @@ impl Channel {
     /// Tells `tensorhop top` what it belongs to, unless another made it. A long text is cut short.
     pub fn set_origin(&self, origin: &str) {
         if !self.was_joined {
-            U64::store_text(&self.state().label.origin, origin);
+            U64::store_text(&self.state().origin, origin);
         }
-    }
-
-    /// What `tensorhop top` and `stats` call it.
-    pub fn describe(&self) -> Result<ChannelCensus> {
-        ChannelCensus::of(self.heap(), self.hold.index(), Held::default())
     }
 
     /// The hold on its block, for a ticket.

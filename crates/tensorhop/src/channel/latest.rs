@@ -16,7 +16,6 @@ use crate::message::header::Header;
 use crate::message::open::{Audience, Delivery};
 use crate::message::seal::{self, Draft, SealOptions};
 use crate::shm::txn::Wait;
-use crate::stats::census::Sort;
 
 /// The newest of a series of messages in any form.
 pub struct Latest(pub Channel);
@@ -24,7 +23,7 @@ pub struct Latest(pub Channel);
 impl Latest {
     /// Makes one in this process's home heap.
     pub fn create(naming: Naming<'_>, deadline: &Deadline<'_>) -> Result<Self> {
-        let make = || Channel::make::<State>(LATEST, Sort::Latest, deadline);
+        let make = || Channel::make::<State>(LATEST, deadline);
         Channel::named(LATEST, naming, make, deadline).map(Self)
     }
 

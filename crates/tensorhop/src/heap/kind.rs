@@ -17,15 +17,12 @@ pub(crate) const OWNS_TICKETS: u32 = 1 << 10;
 pub(crate) const NOT_FOR_CHILDREN: u32 = 1 << 11;
 /// One process at a time has it [taken](super::layout::Taken), and loses it by dying.
 pub(crate) const HAS_TAKER: u32 = 1 << 12;
-/// Its bytes are the program's data, which a census counts.
+/// Its bytes are the program's data, which count towards what its owner holds.
 pub(crate) const IS_PAYLOAD: u32 = 1 << 13;
 /// It stands for [device memory](super::layout::DeviceMemory).
 pub(crate) const IS_DEVICE_MEMORY: u32 = 1 << 14;
-/// A census lists it, by the [label](crate::stats::census::Label) that follows its list.
+/// A [label](super::usage::Label) follows its list.
 pub(crate) const HAS_LABEL: u32 = 1 << 15;
-
-/// It may hold memory for the dead in a way that a sweep cannot see: see `tidying.rs`.
-pub(crate) const NEEDS_TIDYING: u32 = 1 << 16;
 
 impl Kind {
     /// A record that is not in use.

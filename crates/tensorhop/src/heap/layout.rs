@@ -11,7 +11,7 @@ use crate::shm::signal::Signal;
 use crate::shm::txn::Log;
 
 pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"tensrhop");
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 /// Every block's offset and size is a multiple of this.
 pub(crate) const ALIGN: u64 = 64;
 pub(crate) const CLASSES: usize = 192;

@@ -13,6 +13,7 @@ pub(crate) mod state;
 pub(crate) mod tables;
 pub(crate) mod txn;
 pub(crate) mod upkeep;
+pub(crate) mod usage;
 
 #[cfg(all(test, not(loom)))]
 pub(crate) mod audit;

@@ -72,6 +72,7 @@ impl Heap {
             warm_history: Default::default(),
             chore: &upkeep::CHORE,
             wants_reaping: false.into(),
+            shrinker: Guarded::default(),
         });
         {
             // A fork in between would copy the description, and keep this process's byte locked.

@@ -53,6 +53,7 @@ pub struct Heap {
     /// The janitor's work on heaps, and whether a call has left it to look for the dead.
     pub(super) chore: &'static Chore,
     pub(super) wants_reaping: AtomicBool,
+    pub(super) shrinker: Guarded<Option<fn(&Heap)>>,
 }
 
 /// What this process remembers of a heap's warm memory. A race between threads costs no more than
@@ -93,6 +94,12 @@ impl Heap {
     /// Whether this process is a member. A child whose parent could not register it is not.
     pub(crate) fn is_joined(&self) -> bool {
         self.serial.load(Relaxed) != 0
+    }
+
+    /// Has an allocation that waits for room call `shrink` now and then, as Linux calls a shrinker.
+    /// It frees what the heap's user keeps in its own blocks and no longer needs.
+    pub(crate) fn set_shrinker(&self, shrink: fn(&Self)) {
+        *self.shrinker.lock() = Some(shrink);
     }
 
     /// A further shared mapping of whole pages.

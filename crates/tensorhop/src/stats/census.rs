@@ -2,25 +2,26 @@
 //! and its figures may be a moment out of step with one another.
 #![allow(missing_docs)]
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
-use crate::channel::service::roster::Attendance;
-use crate::error::{Result, bytes};
-use crate::heap::kind::{HAS_LABEL, IS_DEVICE_MEMORY, IS_PAYLOAD, Kind, OWNS_TICKETS};
-use crate::heap::layout::{
-    BLOCK_BITS, Block, DeviceMemory, Ending, HoldList, IS_MEMBER, MAX_ARENAS, Taken, WaitRecord,
-    arena_of_block,
-};
+use crate::channel::base::{Channel, LATEST, QUEUE, SERVICE, STORE, State};
+use crate::channel::reclaim;
+use crate::channel::service::layout::ServiceState;
+use crate::deadline::Deadline;
+use crate::error::{Error, Result};
+use crate::heap::joined;
+use crate::heap::kind::{HAS_LABEL, Kind, OWNS_TICKETS};
+use crate::heap::layout::{Block, Ending, IS_MEMBER, Taken, WaitRecord};
 use crate::heap::members::membership::IS_EXITING;
 use crate::heap::members::status::{IS_WAITING, Operation};
 use crate::heap::state::FILE_NAME;
 use crate::heap::tables::Tables;
-use crate::shm::fields::{Shared, U32, U64};
+use crate::heap::usage::{Held, Summary, device_bytes, held_by_owner, short_id};
+use crate::report::{NOT_FREED, OrReport};
+use crate::shm::fields::U64;
 use crate::sys;
-
-const NAME_BYTES: usize = 104;
 
 /// What a census calls a thing that it lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,66 +37,6 @@ impl Sort {
     pub fn name(self) -> &'static str {
         ["latest", "queue", "store", "service", "frozen"][self as usize]
     }
-}
-
-/// The view of a block of data that is the root of a frozen container.
-#[repr(C)]
-pub(crate) struct Summary {
-    /// With `IS_FROZEN`.
-    items: U64,
-    bytes: U64,
-}
-
-const IS_FROZEN: u64 = 1 << 63;
-
-impl Summary {
-    pub(crate) fn set(&self, items: u64, bytes: u64) {
-        self.bytes.init(bytes);
-        self.items.init(items | IS_FROZEN);
-    }
-}
-
-#[allow(unsafe_code)]
-// SAFETY: `repr(C)`, and made of atomics.
-unsafe impl Shared for Summary {}
-
-/// What follows the list in the body of a channel.
-#[repr(C)]
-pub(crate) struct Label {
-    pub(crate) dropped: U64,
-    /// A [`Sort`].
-    pub(crate) sort: U32,
-    /// For a store, whose list has more than its values.
-    pub(crate) values: U32,
-    pub(crate) puts: U64,
-    /// For a service: where its `Attendance` is in its body.
-    pub(crate) attendance_at: U64,
-    pub(crate) maxsize: U32,
-    pub(crate) maxbytes: U64,
-    /// What its messages count for, if it has a limit on that.
-    pub(crate) bytes: U64,
-    name_len: U64,
-    name: [U64; NAME_BYTES / 8],
-    pub(crate) origin: [U64; 8],
-}
-
-#[allow(unsafe_code)]
-// SAFETY: `repr(C)`, and made of atomics.
-unsafe impl Shared for Label {}
-
-impl Label {
-    /// Of a long one, it keeps the end.
-    pub(crate) fn set_name(&self, name: &str) {
-        let shown = &name.as_bytes()[name.len().saturating_sub(NAME_BYTES)..];
-        U64::store_bytes(&self.name, shown);
-        self.name_len.init(shown.len() as u64);
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Held {
-    pub host: u64,
-    pub device: u64,
 }
 
 #[derive(Debug)]
@@ -165,58 +106,6 @@ pub struct HeapCensus {
     pub ended: Vec<EndingCensus>,
 }
 
-impl std::ops::AddAssign for Held {
-    fn add_assign(&mut self, other: Self) {
-        self.host = self.host.saturating_add(other.host);
-        self.device = self.device.saturating_add(other.device);
-    }
-}
-
-/// A block's index with its arena's number last, so that it is short enough to read.
-fn short_id(index: u32) -> u32 {
-    (index % (1 << BLOCK_BITS)) * MAX_ARENAS as u32 + arena_of_block(index) as u32
-}
-
-fn device_bytes(block: &Block) -> u64 {
-    if block.kind().has(IS_DEVICE_MEMORY) { block.view::<DeviceMemory>().bytes.get() } else { 0 }
-}
-
-fn weight(tables: &Tables, block: &Block) -> Result<Held> {
-    let (size, chunk) = (block.size.get(), block.chunk.get());
-    Ok(if chunk != 0 && device_bytes(tables.block(chunk)?) != 0 {
-        Held { host: 0, device: size }
-    } else if block.kind().has(IS_PAYLOAD) {
-        Held { host: size, device: 0 }
-    } else if block.is(Kind::CHUNK) {
-        // The blocks inside it are counted instead.
-        Held::default()
-    } else {
-        Held { host: 0, device: device_bytes(block) }
-    })
-}
-
-/// The bytes that each owner holds, those of its messages included.
-fn held_by_owner(tables: &Tables) -> HashMap<u32, Held> {
-    let mut held = HashMap::<u32, Held>::new();
-    let mut messages = Vec::new();
-    for (owner, index) in tables.holds() {
-        let Ok(block) = tables.block(index) else { continue };
-        *held.entry(owner).or_default() += weight(tables, block).unwrap_or_default();
-        if block.kind().has(IS_PAYLOAD) && block.has_attachments() {
-            messages.push((owner, index));
-        }
-    }
-    // A message may itself be an attachment, as of a store's entry, which must then be added up first.
-    messages.sort_by_key(|&(owner, _)| {
-        !(owner & IS_MEMBER == 0 && tables.block(owner).is_ok_and(Block::has_attachments))
-    });
-    for (owner, message) in messages {
-        let attached = held.get(&message).copied().unwrap_or_default();
-        *held.entry(owner).or_default() += attached;
-    }
-    held
-}
-
 impl WaitCensus {
     fn of(tables: &Tables, record: &WaitRecord) -> Option<Self> {
         let what = Some(record.what.get()).filter(|what| what & IS_WAITING != 0)?;
@@ -256,57 +145,62 @@ fn endings(tables: &Tables) -> Vec<EndingCensus> {
 impl ChannelCensus {
     pub(crate) fn of(tables: &Tables, id: u32, held: Held) -> Result<Self> {
         let block = tables.block(id)?;
-        let list = tables.body::<HoldList>(block)?;
-        let label = tables.body_at::<Label>(block, size_of::<HoldList>() as u64)?;
-        let name = U64::load_bytes::<NAME_BYTES>(&label.name);
-        let name = &name[..NAME_BYTES.min(label.name_len.get() as usize)];
-        let sort = [Sort::Latest, Sort::Queue, Sort::Store, Sort::Service]
-            [label.sort.get().min(3) as usize];
-        let attendance =
-            tables.body_at::<Attendance>(block, label.attendance_at.get().min(1 << 20));
-        let count = |it: &Attendance| {
-            let running = it.servers.taken(tables).map(|post| u64::from(post.calls.get())).sum();
-            [
-                it.callers.taken(tables).count() as u64,
-                it.servers.taken(tables).count() as u64,
-                running,
-            ]
+        let State { messages, label, origin, counters, settings, .. } = tables.body(block)?;
+        let (counters, settings) = (&counters.0, &settings.0);
+        let sort = match block.kind() {
+            QUEUE => Sort::Queue,
+            LATEST => Sort::Latest,
+            STORE => Sort::Store,
+            SERVICE => Sort::Service,
+            _ => return Err(Error::Corrupt("a block is not a channel")),
         };
+        let roster = tables.body::<ServiceState>(block).ok().filter(|_| sort == Sort::Service);
+        let attendance = roster.map(|ServiceState { roster, .. }| {
+            let servers = || roster.servers.taken(tables);
+            let running = servers().map(|post| u64::from(post.calls.get())).sum();
+            [roster.callers.taken(tables).count() as u64, servers().count() as u64, running]
+        });
         let (depth, puts) = match sort {
-            Sort::Store => (label.values.get(), label.puts.get()),
-            _ => (list.len.get(), list.appended.get()),
+            Sort::Store => (counters.values.get(), counters.puts.get()),
+            _ => (messages.len.get(), messages.appended.get()),
         };
         Ok(Self {
             id: short_id(id),
             sort,
-            attendance: attendance.ok().filter(|_| sort == Sort::Service).map(count),
-            name: (!name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned()),
-            origin: U64::load_text(&label.origin),
+            attendance,
+            name: label.name(),
+            origin: U64::load_text(origin),
             depth,
-            maxsize: label.maxsize.get(),
-            maxbytes: label.maxbytes.get(),
+            maxsize: settings.maxsize.get(),
+            maxbytes: settings.maxbytes.get(),
             puts,
-            dropped: label.dropped.get(),
+            dropped: counters.dropped.get(),
             held,
         })
     }
 
     /// `None` unless the block is the root of a frozen container.
     fn of_frozen(index: u32, block: &Block) -> Option<Self> {
-        let Summary { items, bytes } = block.view();
-        (block.is(Kind::DATA) && items.get() & IS_FROZEN != 0).then(|| Self {
+        Summary::of(block).map(|(items, bytes)| Self {
             id: short_id(index),
             sort: Sort::Frozen,
             attendance: None,
             name: None,
             origin: String::new(),
-            depth: items.get() as u32,
+            depth: items,
             maxsize: 0,
             maxbytes: 0,
             puts: 0,
             dropped: 0,
-            held: Held { host: bytes.get(), device: 0 },
+            held: Held { host: bytes, device: 0 },
         })
+    }
+}
+
+impl Channel {
+    /// What `tensorhop top` and `stats` call it.
+    pub fn describe(&self) -> Result<ChannelCensus> {
+        ChannelCensus::of(self.heap(), self.hold().index(), Held::default())
     }
 }
 
@@ -376,27 +270,16 @@ impl HeapCensus {
         }
         found.into_values().collect()
     }
+}
 
-    /// `trimmed` is the memory that is on its way back to the system.
-    pub(crate) fn largest_holders(&self, trimmed: u64) -> String {
-        let processes = self.processes.iter().map(|p| (p.held.host, format!("process {}", p.pid)));
-        let channels = self.channels.iter().map(|channel| {
-            let (kind, items) = match channel.sort {
-                Sort::Queue => ("queue", "messages"),
-                Sort::Latest => ("latest value", "messages"),
-                Sort::Store => ("store", "values"),
-                Sort::Service => ("service", "calls"),
-                Sort::Frozen => ("frozen container", "items"),
-            };
-            let name = channel.name.as_ref().map_or(channel.id.to_string(), |n| format!("{n:?}"));
-            (channel.held.host, format!("{kind} {name} with {} {items}", channel.depth))
-        });
-        let in_transit = (self.in_transit.host, "unread pipes".to_owned());
-        let trimmed = (trimmed, "a process that is returning memory to the system".to_owned());
-        let mut holders: Vec<_> = processes.chain(channels).chain([in_transit, trimmed]).collect();
-        holders.sort_by(|a, b| b.cmp(a));
-        let named = holders.iter().take(5).filter(|(held, _)| *held != 0);
-        let named: Vec<_> = named.map(|(held, who)| format!("{who} ({})", bytes(*held))).collect();
-        if named.is_empty() { "nobody".into() } else { named.join(", ") }
-    }
+/// A census of each heap that this process belongs to, after giving back what can be.
+pub fn census(deadline: &Deadline<'_>) -> Vec<HeapCensus> {
+    deadline.detach(|| {
+        crate::cuda::upkeep::when_asked();
+        let heaps = joined::all();
+        // A stopped process must not keep anybody from seeing what it holds.
+        heaps.iter().for_each(|heap| _ = heap.reap(&Deadline::immediate()).or_report(NOT_FREED));
+        heaps.iter().for_each(|heap| reclaim::in_all_channels(heap));
+        heaps.iter().map(|heap| HeapCensus::of(heap)).collect()
+    })
 }

@@ -10,7 +10,7 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 1] = [(4, 0xf302_26b7_9256_3d37)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x36f1_fbc3_2961_45bf)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
@@ -24,7 +24,7 @@ const ALSO_SHARED: [(&str, &[&str]); 21] = [
     ("channel/store/entry.rs", &["fn new"]),
     ("channel/store/layout.rs", &["const VACANT", "const VACATED", "enum Role", "impl Role"]),
     ("channel/store/search.rs", &["fn at", "fn probes"]),
-    ("stats/census.rs", &["enum Sort", "const IS_FROZEN"]),
+    ("heap/usage.rs", &["const IS_FROZEN"]),
     ("message/frozen/format.rs", &["const ALIGN", "impl Place", "impl Root"]),
     ("cuda/fence.rs", &["const FAILED"]),
     ("heap/alloc/extents.rs", &["fn class_of"]),

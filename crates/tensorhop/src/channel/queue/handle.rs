@@ -15,7 +15,6 @@ use crate::heap::{BATCH, Hold};
 use crate::message::header::{Header, MessageView};
 use crate::message::seal::{self, Draft, SealOptions};
 use crate::report::{NOT_FREED, OrReport};
-use crate::stats::census::Sort;
 use crate::tensor::share::Pinning;
 
 const DROPS_OLDEST: u32 = 1;
@@ -54,11 +53,9 @@ impl Queue {
             (options.count_tasks, COUNTS_TASKS),
         ];
         let make = || {
-            let channel = Channel::make::<State>(QUEUE, Sort::Queue, deadline)?;
+            let channel = Channel::make::<State>(QUEUE, deadline)?;
             let state = channel.state();
-            state.label.maxsize.init(options.maxsize);
             state.settings.0.maxsize.init(options.maxsize);
-            state.label.maxbytes.init(options.maxbytes);
             state.settings.0.maxbytes.init(options.maxbytes);
             state
                 .settings
@@ -95,7 +92,7 @@ impl Queue {
 
     /// How many messages were dropped to make room.
     pub fn dropped(&self) -> u64 {
-        self.0.state().label.dropped.get()
+        self.0.state().counters.0.dropped.get()
     }
 
     pub(super) fn depth(&self) -> u32 {
@@ -182,7 +179,7 @@ impl Queue {
                 self.check_running()?;
                 continue;
             }
-            txn.add64(&state.label.dropped, 1);
+            txn.add64(&state.counters.0.dropped, 1);
             beside = self.fit_in_place_of_oldest(&txn, turn)?;
             if beside.is_some() {
                 break;

@@ -65,7 +65,7 @@ impl Queue {
 
     /// What its messages count for, if it has a limit on bytes.
     pub fn bytes(&self) -> u64 {
-        self.0.state().label.bytes.get()
+        self.0.state().counters.0.bytes.get()
     }
 
     /// Counts a message that the same step adds.
@@ -80,7 +80,7 @@ impl Queue {
     pub(super) fn count_beside(&self, txn: &mut ListTxn<'_>, bytes: u64, message: u32) {
         if self.maxbytes() != 0 {
             let bytes = bytes.saturating_add(bytes_of(self.0.heap(), message));
-            txn.set64(&self.0.state().label.bytes, bytes);
+            txn.set64(&self.0.state().counters.0.bytes, bytes);
         }
     }
 
@@ -96,7 +96,7 @@ impl Queue {
     pub(super) fn remove_oldest(&self, txn: &mut ListTxn<'_>) -> Result<Removed> {
         if self.maxbytes() != 0 {
             let left = self.bytes_without_oldest(txn)?;
-            txn.set64(&self.0.state().label.bytes, left);
+            txn.set64(&self.0.state().counters.0.bytes, left);
         }
         txn.remove_first()
     }

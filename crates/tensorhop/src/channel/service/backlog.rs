@@ -87,7 +87,7 @@ impl Line {
     /// How many are serving now.
     pub(super) fn servers(&self) -> usize {
         let (heap, mut liveness) = (self.heap(), Liveness::default());
-        let posts = self.state().attendance.servers.taken(heap);
+        let posts = self.state().roster.servers.taken(heap);
         posts.filter(|post| liveness.of(heap, post.member.get())).count()
     }
 
@@ -96,7 +96,7 @@ impl Line {
         let number = (word >> 32)
             .checked_sub(1)
             .filter(|_| self.heap().serial().ok() == Some(word as u32))?;
-        self.state().attendance.callers.get(number as usize)
+        self.state().roster.callers.get(number as usize)
     }
 
     /// Has `top` count this process among the callers.
@@ -105,7 +105,7 @@ impl Line {
         let before = self.post.load(Relaxed);
         if before as u32 != me.0 as u32
             && self.post.compare_exchange(before, me.0 as u32 as u64, Relaxed, Relaxed).is_ok()
-            && let Some(number) = self.state().attendance.callers.take(self.heap(), me)
+            && let Some(number) = self.state().roster.callers.take(self.heap(), me)
         {
             self.post.fetch_or((number as u64 + 1) << 32, Relaxed);
         }

@@ -174,7 +174,7 @@ impl Pending {
     }
 
     fn beacon_shows_death(&self, body: &CallBody, taker: u64) -> bool {
-        let post = || self.line.state().attendance.servers.get(body.takers_post.get() as usize);
+        let post = || self.line.state().roster.servers.get(body.takers_post.get() as usize);
         body.phase() == Phase::Running
             && post().is_some_and(|post| post.shows_death() && post.member.get() == taker)
     }

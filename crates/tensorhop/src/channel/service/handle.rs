@@ -16,7 +16,6 @@ use crate::error::{Error, Result};
 use crate::heap::Hold;
 use crate::message::seal::Draft;
 use crate::shm::txn::Wait;
-use crate::stats::census::Sort;
 
 /// How a service behaves.
 #[derive(Clone, Copy, Default)]
@@ -62,14 +61,8 @@ impl Service {
         deadline: &Deadline<'_>,
     ) -> Result<Self> {
         let make = || {
-            let channel = Channel::make::<ServiceState>(SERVICE, Sort::Service, deadline)?;
+            let channel = Channel::make::<ServiceState>(SERVICE, deadline)?;
             let state = channel.hold().body::<ServiceState>(SERVICE)?;
-            state.channel.label.maxsize.init(options.maxsize);
-            state
-                .channel
-                .label
-                .attendance_at
-                .init(std::mem::offset_of!(ServiceState, attendance) as u64);
             state.channel.settings.0.maxsize.init(options.maxsize);
             state.retries.init(options.retries);
             state.pins.init(options.pin_memory.into());

@@ -14,7 +14,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::roster::Attendance;
+use super::roster::Roster;
 use crate::channel::base::State;
 use crate::error::Result;
 use crate::heap::Hold;
@@ -31,7 +31,7 @@ pub(super) const REPLY: u32 = 1;
 pub(super) const HAS_LEFT: u64 = u64::MAX;
 
 #[repr(C)]
-pub(super) struct ServiceState {
+pub(crate) struct ServiceState {
     pub(super) channel: State,
     /// No call with a later sequence number has ever left the list.
     pub(super) taken_up_to: U64,
@@ -43,7 +43,7 @@ pub(super) struct ServiceState {
     pub(super) abandoned: U32,
     pub(super) retries: U32,
     pub(super) pins: U32,
-    pub(super) attendance: Attendance,
+    pub(crate) roster: Roster,
 }
 
 #[repr(C)]

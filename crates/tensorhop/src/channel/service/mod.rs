@@ -6,7 +6,7 @@ mod backlog;
 pub(crate) mod client;
 pub(crate) mod handle;
 mod headroom;
-mod layout;
+pub(crate) mod layout;
 pub(crate) mod roster;
 pub(crate) mod server;
 pub(crate) mod tracker;

@@ -10,7 +10,7 @@ use crate::shm::fields::{Shared, U32, U64};
 const POSTS: usize = 1024;
 
 #[repr(C)]
-pub(crate) struct Attendance {
+pub(crate) struct Roster {
     pub(crate) callers: Posts,
     pub(crate) servers: Posts,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Post {
 }
 
 // SAFETY: `repr(C)`, and made of atomics.
-unsafe impl Shared for Attendance {}
+unsafe impl Shared for Roster {}
 
 impl Post {
     pub(crate) fn shows_death(&self) -> bool {

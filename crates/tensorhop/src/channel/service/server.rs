@@ -52,7 +52,7 @@ pub struct Server {
 impl Server {
     pub(super) fn new(line: &Arc<Line>) -> Result<Self> {
         let me = line.heap().member_id()?;
-        let post = line.state().attendance.servers.take(line.heap(), me);
+        let post = line.state().roster.servers.take(line.heap(), me);
         let (line, pid, beacon) = (line.clone(), std::process::id(), Beacon::of_this_thread());
         Ok(Self { line, me, pid, post, beacon, taken: Vec::new(), batch: Vec::new() })
     }
@@ -68,7 +68,7 @@ impl Server {
     }
 
     fn post(&self) -> Option<&Post> {
-        self.line.state().attendance.servers.get(self.post?)
+        self.line.state().roster.servers.get(self.post?)
     }
 
     /// Waits for `most` calls, or until the first has waited for `max_wait`. Starts those, and

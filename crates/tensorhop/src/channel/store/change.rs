@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::entry::{Entry, Key};
 use super::layout::{self, ROWS, Role, StoreState, TABLE, VACANT, VACATED};
 use super::search::Table;
+use crate::channel::base::Counters;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Side};
@@ -20,7 +21,6 @@ use crate::heap::members::membership::MemberId;
 use crate::heap::{BATCH, Heap, Hold};
 use crate::shm::fields::U64;
 use crate::shm::txn::Wait;
-use crate::stats::census::Label;
 use crate::sys::fault_point;
 
 const FEWEST_SLOTS: u64 = 16;
@@ -54,8 +54,8 @@ impl<'a> Change<'a> {
         Ok(change)
     }
 
-    pub(super) fn label(&self) -> &'a Label {
-        &self.state.channel.label
+    pub(super) fn counters(&self) -> &'a Counters {
+        &self.state.channel.counters.0
     }
 
     /// Call this before a store that a reader could see.
@@ -165,12 +165,12 @@ impl<'a> Change<'a> {
 
     /// Removes a value.
     pub(super) fn retire(&mut self, found: Found<'_>) -> Result<()> {
-        let label = self.label();
+        let counters = self.counters();
         self.keep_readers_out();
         self.set_retired(found)?;
         self.txn.set64(found.slot, VACATED);
-        self.txn.add(&label.values, -1);
-        self.txn.add64(&label.bytes, (found.bytes as i64).wrapping_neg());
+        self.txn.add(&counters.values, -1);
+        self.txn.add64(&counters.bytes, (found.bytes as i64).wrapping_neg());
         Ok(())
     }
 
@@ -193,7 +193,7 @@ impl<'a> Change<'a> {
             was_read.init(0);
         } else {
             self.retire_record(index)?;
-            let dropped = &self.label().dropped;
+            let dropped = &self.counters().dropped;
             self.txn.add64(dropped, 1);
         }
         self.commit();
@@ -202,7 +202,7 @@ impl<'a> Change<'a> {
 
     /// Gives the store an entry, in place of any `old` one, and commits. The table must have room.
     pub(super) fn insert(&mut self, entry: &mut Hold, old: Option<Found<'_>>) -> Result<()> {
-        let (label, body) = (self.label(), Entry::at(self.heap, entry.index())?.body);
+        let (counters, body) = (self.counters(), Entry::at(self.heap, entry.index())?.body);
         let slot = match old {
             Some(old) => old.slot,
             None => Table::of(self.heap, self.state).room_for(body.hash.get())?,
@@ -211,16 +211,16 @@ impl<'a> Change<'a> {
         old.map(|old| self.set_retired(old)).transpose()?;
         self.txn.add(&self.state.slots_used, (slot.get() == VACANT).into());
         self.txn.set64(slot, u64::from(body.hash.get()) << 32 | u64::from(entry.record_index()?));
-        self.txn.add(&label.values, old.is_none().into());
+        self.txn.add(&counters.values, old.is_none().into());
         let more = body.bytes.get().wrapping_sub(old.map_or(0, |old| old.bytes));
-        self.txn.add64(&label.bytes, more as i64);
-        self.txn.add64(&label.puts, 1);
+        self.txn.add64(&counters.bytes, more as i64);
+        self.txn.add64(&counters.puts, 1);
         self.append(entry, Role::Value)
     }
 
     /// The slots of the table that one more value needs. `None` if the present one will do.
     pub(super) fn slots_wanted(&self) -> Option<u64> {
-        let (used, values) = (u64::from(self.state.slots_used.get()), self.label().values.get());
+        let (used, values) = (u64::from(self.state.slots_used.get()), self.counters().values.get());
         let is_crowded = 4 * (used + 1) > 3 * Table::of(self.heap, self.state).slots;
         is_crowded.then(|| (2 * (u64::from(values) + 1)).next_power_of_two().max(FEWEST_SLOTS))
     }
@@ -254,7 +254,7 @@ impl<'a> Change<'a> {
         }
         self.drop_table()?;
         self.txn.set64(&self.state.index.0.table, word);
-        let values = self.label().values.get();
+        let values = self.counters().values.get();
         self.txn.set(&self.state.slots_used, values);
         self.append(block, Role::Table)
     }
@@ -292,7 +292,7 @@ impl<'a> Change<'a> {
 
     /// Commits, and frees a batch of what is of no more use. Says whether any that is retired is left.
     pub(super) fn collect(&mut self) -> Result<bool> {
-        if self.label().values.get() == 0 && self.state.index.0.table.get() != 0 {
+        if self.counters().values.get() == 0 && self.state.index.0.table.get() != 0 {
             self.drop_table()?;
             self.txn.set64(&self.state.index.0.table, 0);
         }

@@ -19,7 +19,6 @@ use crate::message::body::malformed;
 use crate::message::header::Header;
 use crate::message::open::{self, Audience, Contents, Delivery};
 use crate::message::seal::{self, Draft, SealOptions};
-use crate::stats::census::Sort;
 use crate::sys;
 use crate::tensor::memory::Device;
 use crate::tensor::view::TypeTag;
@@ -88,9 +87,9 @@ impl Store {
             return Err(Error::Invalid("a store that evicts needs a maxbytes".into()));
         }
         let make = || {
-            let channel = Channel::make::<StoreState>(STORE, Sort::Store, deadline)?;
+            let channel = Channel::make::<StoreState>(STORE, deadline)?;
             let state = layout::state(channel.hold())?;
-            state.channel.label.maxbytes.init(options.maxbytes);
+            state.channel.settings.0.maxbytes.init(options.maxbytes);
             state.evicts.init(options.evicts.into());
             state.index.0.seed.init(sys::random().during("draw a random number")?);
             Ok(channel)
@@ -124,8 +123,7 @@ impl Store {
 
     /// What its values count for, and the limit on that.
     pub fn bytes(&self) -> (u64, u64) {
-        let label = &self.channel.state().label;
-        (label.bytes.get(), label.maxbytes.get())
+        (self.channel.state().counters.0.bytes.get(), self.channel.settings().maxbytes.get())
     }
 
     /// The number of values. It takes the lock if that is taken, to count no undone step.
@@ -133,7 +131,7 @@ impl Store {
         let state = self.channel.state();
         let is_taken = !state.messages.lock.is_free();
         let _change = is_taken.then(|| Change::begin(self.hold(), deadline)).transpose()?;
-        Ok(state.label.values.get() as usize)
+        Ok(state.counters.0.values.get() as usize)
     }
 
     /// Whether a key has a value. That does not count as reading it.
@@ -323,7 +321,7 @@ impl Store {
         let (heap, mut table) = (self.channel.heap(), None::<Hold>);
         let size = Entry::at(heap, entry.index())?.body.bytes.get();
         // Readers cannot keep it from ending by reading everything again and again.
-        let mut spares_left = self.channel.state().label.values.get();
+        let mut spares_left = self.channel.state().counters.0.values.get();
         loop {
             let mut change = Change::begin(self.hold(), deadline)?;
             let old = change.find(key)?;

@@ -10,7 +10,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::channel::base::{Line, STORE, State};
+use crate::channel::base::{CacheLine, STORE, State};
 use crate::error::Result;
 use crate::heap::Hold;
 use crate::heap::kind::{IS_PAYLOAD, Kind, OWNS_ATTACHMENTS};
@@ -30,7 +30,7 @@ pub(super) const VACATED: u64 = 1 << 32;
 pub(super) struct StoreState {
     pub(super) channel: State,
     /// All that a reader loads, apart from the table and the entry.
-    pub(super) index: Line<Index>,
+    pub(super) index: CacheLine<Index>,
     /// The first record that is aside.
     pub(super) aside: U32,
     /// The slots that are not `VACANT`.

@@ -9,7 +9,7 @@ use crate::deadline::{Deadline, MemoryWait};
 use crate::error::{Error, Result, bytes};
 use crate::heap::members::status::{Operation, ShownWait};
 use crate::heap::state::Heap;
-use crate::stats::census;
+use crate::heap::usage::largest_holders;
 use crate::sys;
 
 /// An allocation gives up after this long with next to nothing freed.
@@ -17,14 +17,14 @@ const STALL: Duration = Duration::from_secs(4);
 /// And after this long in which others took all that was freed.
 const STARVATION: Duration = Duration::from_secs(20);
 
-const TIDIED_EVERY_MS: u64 = 400;
+const SHRUNK_EVERY_MS: u64 = 400;
 
 /// One allocation's wait for memory.
 pub(super) struct Shortage<'a> {
     heap: &'a Heap,
     need: u64,
     so_far: Option<MemoryWait>,
-    tidied_at: u64,
+    shrunk_at: u64,
     _shown: ShownWait<&'a Heap>,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Shortage<'a> {
             heap,
             need,
             so_far: deadline.memory_wait().and_then(Cell::get),
-            tidied_at: sys::millis(),
+            shrunk_at: sys::millis(),
             _shown,
         }
     }
@@ -53,9 +53,10 @@ impl<'a> Shortage<'a> {
         so_far.returned.0 = so_far.returned.0.wrapping_add(given_back);
         // Applies this process's own releases, the half-made allocation among them.
         heap.free_some(true, BEFORE_GOING_ELSEWHERE);
-        if sys::millis() >= self.tidied_at + TIDIED_EVERY_MS {
-            self.tidied_at = sys::millis();
-            heap.tidy_insides();
+        if sys::millis() >= self.shrunk_at + SHRUNK_EVERY_MS {
+            self.shrunk_at = sys::millis();
+            let shrinker = *heap.shrinker.lock();
+            shrinker.inspect(|shrink| shrink(heap));
         }
         if heap.unavailable() < so_far.least_used.0 {
             so_far.least_used = (heap.unavailable(), now);
@@ -93,8 +94,7 @@ impl<'a> Shortage<'a> {
             bytes(self.need),
             bytes(used),
             bytes(budget),
-            census::HeapCensus::of(self.heap)
-                .largest_holders(used.saturating_sub(self.heap.used()))
+            largest_holders(self.heap, used.saturating_sub(self.heap.used()))
         )
     }
 }

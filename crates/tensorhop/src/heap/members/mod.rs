@@ -5,4 +5,3 @@ pub(super) mod fork;
 pub(crate) mod membership;
 pub(super) mod reaper;
 pub(crate) mod status;
-pub(crate) mod tidying;

@@ -3,12 +3,12 @@
 use super::base::{Channel, SERVICE, STORE};
 use super::{service, store};
 use crate::error::Result;
-use crate::heap::Hold;
-use crate::heap::members::tidying;
+use crate::heap::layout::BlockId;
+use crate::heap::{Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
-use crate::sys::fork::Gate;
+use crate::shm::txn::Wait;
 
-fn tidy(channel: &Hold) -> Result<()> {
+fn reclaim(channel: &Hold) -> Result<()> {
     match channel.block().kind() {
         SERVICE => service::handle::prune(channel),
         STORE => store::pins::collect(channel).map(drop),
@@ -16,16 +16,18 @@ fn tidy(channel: &Hold) -> Result<()> {
     }
 }
 
-/// Has this process's heaps do that too, when they run short.
-pub(super) fn install() {
-    let _gate = Gate::enter();
-    tidying::HOW.get_or_init(|| tidy);
+/// Does that for every channel of a heap. It goes through all blocks, so it is for a census or a shortage.
+pub(crate) fn in_all_channels(heap: &Heap) {
+    for (index, block) in heap.blocks().filter(|(_, it)| matches!(it.kind(), SERVICE | STORE)) {
+        let held = heap.hold_by_id(BlockId::of(index, block), Wait::BARELY);
+        held.and_then(|held| held.as_ref().map_or(Ok(()), reclaim)).or_report(NOT_FREED);
+    }
 }
 
 impl Channel {
     /// Frees what the dead held in it and in its heap, for a process that makes no other call.
     pub fn tidy(&self) {
         self.heap().tidy().or_report(NOT_FREED);
-        tidy(self.hold()).or_report(NOT_FREED);
+        reclaim(self.hold()).or_report(NOT_FREED);
     }
 }
