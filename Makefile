@@ -109,7 +109,7 @@ bench-libraries: $(NATIVE) .venv-libraries/installed
 
 ## 10,000 kills each of the users of a queue, of locks, of a pool, of a store and of a service.
 soak: $(NATIVE)
-	for name in soak soak_locks soak_pool soak_store soak_service; do $(BIN)/python benches/$$name.py || exit; done
+	for name in soak soak_locks soak_pool soak_store soak_service; do $(BIN)/python tests/soaks/$$name.py || exit; done
 
 lock: $(UV)
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate requirements-dev.in -o requirements-dev.txt

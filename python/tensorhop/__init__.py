@@ -7,15 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import _hooks, _native, cuda
+from ._channels.frozen import FrozenDict, FrozenList, freeze
+from ._channels.latest import Latest
+from ._channels.queue import Queue
+from ._channels.service import Service
+from ._channels.store import Store
 from ._errors import BadForkError, OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
-from ._frozen import FrozenDict, FrozenList, freeze
-from ._install import install
-from ._latest import Latest
-from ._queue import Queue
-from ._service import Service
+from ._patch.install import install
 from ._share import empty, is_shared, share
 from ._stats import stats
-from ._store import Store
 
 if TYPE_CHECKING:
     from .multiprocessing.context import BaseContext

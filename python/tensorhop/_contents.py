@@ -48,7 +48,7 @@ def _may_hide_memory(cls: type) -> bool:
 
 def _pack(obj: object) -> Packed | None:
     """None unless it has buffers, or hidden arrays. torch's tensors move in place anyway."""
-    dumps = _imports.load("_pickling").dumps
+    dumps = _imports.load("_pickle.pickler").dumps
     try:
         data, tensors = dumps(obj, _native.SendPolicy.DEFAULT, 1)
         # Not the pieces of a long pickle, which are `bytes` that the object gets copies of.

@@ -34,23 +34,23 @@ def reader(cls: type) -> Any:
 
 
 def send_as_tickets() -> None:
-    _imports.loaded("_tickets").install()
+    _imports.loaded("_pickle.tickets").install()
 
 
 def builder(framework: int) -> Any:
     """How to build a framework's tensors."""
     # From now on there may be shared tensors, which PyTorch's own pickling would move away.
     send_as_tickets()
-    _imports.loaded("_captures")
+    _imports.loaded("_patch.captures")
     _imports.loaded("_activity").start()
     return _frameworks.for_number(framework).builder
 
 
 def channel_was_made() -> None:
     """Load what sending needs now, since a signal handler that sends cannot wait for an import."""
-    _imports.loaded("_pickling")
-    _imports.loaded("_tickets")
-    _imports.loaded("_captures")
+    _imports.loaded("_pickle.pickler")
+    _imports.loaded("_pickle.tickets")
+    _imports.loaded("_patch.captures")
     _imports.loaded("_activity").start()
     _frameworks.for_number(_frameworks.BUFFER)
     # An adapter that cannot load says why when one of its tensors is sent.
@@ -61,23 +61,23 @@ def channel_was_made() -> None:
 
 
 def dumps(obj: object, policy: _native.SendPolicy) -> Any:
-    return _imports.loaded("_pickling").dumps(obj, policy)
+    return _imports.loaded("_pickle.pickler").dumps(obj, policy)
 
 
 def loads(data: bytes, tensors: list[Any]) -> Any:
-    return _imports.loaded("_pickling").loads(data, tensors)
+    return _imports.loaded("_pickle.pickler").loads(data, tensors)
 
 
 def frozen(segments: list[Any]) -> Any:
-    return _imports.loaded("_frozen").of_segments(*segments)
+    return _imports.loaded("_channels.frozen").of_segments(*segments)
 
 
 def remote_error(account: dict[str, Any]) -> Any:
-    return _imports.loaded("_remote").rebuild(account)
+    return _imports.loaded("_channels.service.errors").rebuild(account)
 
 
 def dumps_from_device(obj: object, policy: _native.SendPolicy) -> Any:
-    return _imports.loaded("_pickling").dumps(obj, policy, from_device=True)
+    return _imports.loaded("_pickle.pickler").dumps(obj, policy, from_device=True)
 
 
 def log(text: str) -> None:

@@ -63,7 +63,7 @@ def _rebuild(packed: Packed, shared: dict[int, Any]) -> Any:
     tensors = [shared.get(id(tensor), tensor) for tensor in packed.tensors]
     is_buffer = _imports.load("_frameworks.buffer").is_buffer
     as_arrived = [tensor.owner if is_buffer(tensor) else tensor for tensor in tensors]
-    return _imports.load("_pickling").loads(packed.data, as_arrived)
+    return _imports.load("_pickle.pickler").loads(packed.data, as_arrived)
 
 
 def share(obj: T) -> T:

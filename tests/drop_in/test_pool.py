@@ -25,7 +25,7 @@ from support import DEADLINE, kill, wait_until
 from support.heap_probes import MIB, used
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
-from tensorhop.multiprocessing import _read_ahead
+from tensorhop.multiprocessing.pool import _read_ahead
 
 
 def end_by(how):

@@ -12,7 +12,7 @@ import pytest
 from support import DEADLINE, ROOT, wait_until
 from support.heap_probes import descriptors
 
-SOAK = ROOT / "benches" / "soak.py"
+SOAK = ROOT / "tests/soaks/soak.py"
 
 
 @pytest.mark.parametrize("name", ["soak", "soak_locks", "soak_pool"])

@@ -283,7 +283,7 @@ def test_top_shows_callers_servers_and_calls_in_flight(tmp_path):
 
 
 def test_a_short_soak():
-    command = [sys.executable, ROOT / "benches" / "soak_service.py", "--kills", "100"]
+    command = [sys.executable, ROOT / "tests/soaks/soak_service.py", "--kills", "100"]
     assert "back at its baseline" in subprocess.check_output(command, text=True, timeout=DEADLINE)
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from .. import _install
+from .._patch import install
 
 
 def _interpreter_options(arguments: Sequence[str]) -> list[str]:
@@ -39,5 +39,5 @@ def run(arguments: Sequence[str]) -> int:
             file=sys.stderr,
         )
         return 2
-    _install.pass_to_children()
+    install.pass_to_children()
     os.execv(sys.executable, [sys.executable, *arguments])

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._channels.queue import Queue
 from .._errors import TensorhopError
-from .._queue import Queue
 from .._share import empty
 from . import _packing
 from ._packing import Buffer

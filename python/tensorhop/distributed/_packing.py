@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import _native, _pickling
+from .. import _native
 from .._frameworks.buffer import is_buffer
+from .._pickle import pickler
 from .._torch.adapter import CARRIERS, builder, part_of
 
 # Small spans share a buffer up to this size, which is all that one kept tensor can pin.
@@ -111,7 +112,7 @@ def pack(
     obj: object, allocate: Callable[[Buffer], torch.Tensor]
 ) -> tuple[list[Buffer], list[torch.Tensor]]:
     """Copy `obj` into buffers from `allocate`. Other frameworks' arrays go into the pickle."""
-    data, tensors = _pickling.dumps(obj, _native.SendPolicy.DEFAULT)
+    data, tensors = pickler.dumps(obj, _native.SendPolicy.DEFAULT)
     plain_bytes = {index for index, tensor in enumerate(tensors) if is_buffer(tensor)}
     for index in plain_bytes:
         tensors[index] = np.frombuffer(tensors[index].owner, np.uint8)
@@ -152,4 +153,4 @@ def unpack(buffers: list[torch.Tensor]) -> Any:
     for index in plain_bytes:
         tensors[index] = tensors[index].data
         _native.adopt(_native.View.of_bytes(tensors[index]))
-    return _pickling.loads(data, tensors)
+    return pickler.loads(data, tensors)

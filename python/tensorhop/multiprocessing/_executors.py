@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import Any
 
-from .. import _code
+from .._pickle import by_value
 from .._tracebacks import without_frames
 from . import queues
 from ._lifeline import Lifeline
@@ -35,7 +35,7 @@ class CallQueue(queues.Queue):
 
     def __init__(self, executor: Any) -> None:
         super().__init__(executor._call_queue._maxsize, ctx=executor._mp_context)
-        self._send_code(_code.UNNAMED | _code.interactive_for(executor._mp_context))
+        self._send_code(by_value.UNNAMED | by_value.interactive_for(executor._mp_context))
         self._set_origin("an executor's tasks")
         self.pending_work_items = executor._pending_work_items
         self.thread_wakeup = executor._executor_manager_thread_wakeup

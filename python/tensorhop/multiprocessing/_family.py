@@ -5,7 +5,8 @@ import os
 from multiprocessing import current_process
 from typing import Any
 
-from .. import _activity, _imports, _native, _spawning, _tickets
+from .. import _activity, _imports, _native
+from .._pickle import spawning, tickets
 from .._torch import loaders
 
 
@@ -13,7 +14,7 @@ class _FamilyHeap:
     """Every `Process`, of any context, takes this along in its configuration."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (_spawning.handover(_native.home()), loaders.before_start())
+        return _arrive, (spawning.handover(_native.home()), loaders.before_start())
 
 
 def _arrive(_arrival: object, feeds_pin_thread: bool) -> _FamilyHeap:
@@ -35,10 +36,10 @@ def _make_heap() -> None:
 
 def start() -> None:
     """Have every later child share this process's heap, and send tensors as tickets."""
-    _tickets.install(_native.SendPolicy.DROP_IN)
+    tickets.install(_native.SendPolicy.DROP_IN)
     # Now, since a pool forks on one thread while it sends on another.
-    _imports.load("_pickling")
-    _imports.load("_captures")
+    _imports.load("_pickle.pickler")
+    _imports.load("_patch.captures")
     include(current_process())
     _activity.start()
     os.register_at_fork(before=_make_heap)

@@ -8,8 +8,9 @@ import pickle
 import sys
 from typing import Any
 
-from .. import _code, _frameworks, _native, _pieces, _tickets
+from .. import _frameworks, _native
 from .._native import SendPolicy, View
+from .._pickle import _pieces, by_value, tickets
 
 # What stands for the opcode and the length that come before a buffer, if it is out of band.
 _WRITABLE, _READ_ONLY = pickle.NEXT_BUFFER, pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
@@ -20,13 +21,13 @@ class Message(list[Any]):
 
     write = list.append
     anchor: _native.Anchor | None = None
-    _issuer: _tickets.Issuer | None = None
+    _issuer: tickets.Issuer | None = None
     # The buffers that travel by reference.
     shared: tuple[View, ...] | list[View] = ()
 
     @property
-    def issuer(self) -> _tickets.Issuer:
-        self._issuer = self._issuer or _tickets.Issuer(self.anchor)
+    def issuer(self) -> tickets.Issuer:
+        self._issuer = self._issuer or tickets.Issuer(self.anchor)
         return self._issuer
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -48,9 +49,9 @@ class Message(list[Any]):
             self.dump(inner, 0)
 
 
-class _Pickler(_code.Pickler):
+class _Pickler(by_value.Pickler):
     message: Message
-    reducer_override = _code.sieve(reduces_arrays=True)
+    reducer_override = by_value.sieve(reduces_arrays=True)
 
     def reduce(self, obj: Any) -> Any:
         if adapter := _frameworks.for_object(obj):
@@ -58,7 +59,7 @@ class _Pickler(_code.Pickler):
             if reduced is not NotImplemented:
                 return reduced
         cls = type(obj)
-        if reducer := _code.REDUCERS.get(cls):
+        if reducer := by_value.REDUCERS.get(cls):
             return reducer(obj)
         if adapter and cls is getattr(sys.modules.get("numpy"), "ndarray", None):
             return NotImplemented if _frameworks.has_own_reducer(cls) else _reduce_array(obj)

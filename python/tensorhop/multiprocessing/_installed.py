@@ -4,8 +4,8 @@ from multiprocessing import connection as standard
 from multiprocessing import process, reduction
 from typing import Any
 
-from .._install import install
-from .._originals import is_standard, original, replace
+from .._patch.install import install
+from .._patch.registry import is_standard, original, replace
 from . import _processes, connection
 from .connection import Connection
 from .context import BaseContext

@@ -3,7 +3,7 @@
 from multiprocessing import queues
 from typing import Any
 
-from .. import _code
+from .._pickle import by_value
 from . import connection
 
 
@@ -16,7 +16,7 @@ class PipeQueue(queues.SimpleQueue[Any]):
 
     def __init__(self, *, ctx: Any, is_for_tasks: bool) -> None:
         self._reader, self._writer = connection.pipe_for(ctx, duplex=False)
-        self._writer._code |= _code.UNNAMED if is_for_tasks else 0
+        self._writer._code |= by_value.UNNAMED if is_for_tasks else 0
         self._rlock, self._wlock, self._poll = ctx.Lock(), ctx.Lock(), self._reader.poll
 
     def put(self, obj: object) -> None:

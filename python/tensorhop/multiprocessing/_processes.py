@@ -6,9 +6,10 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any
 
-from .. import _code, _native, _spawning
+from .. import _native
 from .._errors import OutOfMemoryError
-from .._pieces import LARGE
+from .._pickle import by_value, spawning
+from .._pickle._pieces import LARGE
 from . import _executors, _family, _flat_pickle, _standard
 
 _IS_PICKLING = "_tensorhop_is_pickling"
@@ -19,7 +20,7 @@ def start(process: Any, standard: Callable[[Any], None]) -> None:
     _executors.tie_if_worker(process)
     standard(process)
     if hasattr(process._popen, "__dict__"):
-        _spawning.child_has_started(process._popen)
+        spawning.child_has_started(process._popen)
 
 
 def join(
@@ -46,14 +47,14 @@ def reduce(process: Any, protocol: Any) -> Any:
     ):
         return object.__reduce_ex__(process, protocol)
     vars(popen)[_IS_PICKLING], pieces = True, _flat_pickle.Message()
-    pieces.dump(process, _code.for_child())
+    pieces.dump(process, by_value.for_child())
     rows = _flat_pickle.flat(pieces)
     inner: bytes | _flat_pickle.Call | None = None
     if (size := sum(map(len, rows))) > LARGE and _native.home().can_spare(size):
         with contextlib.suppress(OutOfMemoryError):
             redeem, arguments = pieces.issuer.issue(_flat_pickle.for_heap(pieces))
             inner = _flat_pickle.Call(redeem, *arguments)
-    return _load, (_spawning.handovers(popen), inner or b"".join(rows))
+    return _load, (spawning.handovers(popen), inner or b"".join(rows))
 
 
 def _load(_arrivals: object, inner: Any) -> Any:

@@ -10,7 +10,8 @@ import weakref
 from multiprocessing import context, heap, reduction
 from typing import Any
 
-from .. import _native, _spawning
+from .. import _native
+from .._pickle import spawning
 
 # Values share a file of this size, since each file costs descriptors. Only written pages are made.
 _FILE_BYTES = 16 << 20
@@ -68,7 +69,7 @@ class BufferWrapper(heap.BufferWrapper):
     def __getstate__(self) -> dict[str, Any]:
         context.assert_spawning(self)
         owner = self._owner
-        sent = owner if isinstance(owner, _File) else _spawning.Ticketed(owner)
+        sent = owner if isinstance(owner, _File) else spawning.Ticketed(owner)
         return {**vars(self), "_owner": sent}
 
     def create_memoryview(self) -> memoryview:

@@ -9,7 +9,7 @@ import pickle
 from typing import Any
 
 from .._native import Handoff, read_on, write_rows
-from .._pieces import LARGE
+from .._pickle._pieces import LARGE
 from . import _flat_pickle
 
 _TICKET_BYTES = 24

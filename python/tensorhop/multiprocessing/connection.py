@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from .. import _code, _native, _spawning, _tickets
-from .._originals import is_standard, original
+from .. import _native
+from .._patch.registry import is_standard, original
+from .._pickle import by_value, spawning, tickets
 from . import _flat_pickle, _standard, _wire
 
 __all__ = ["Client", "Listener", "Pipe", "wait"]
@@ -87,7 +88,7 @@ _USUAL = {
     if is_standard(cls, name)
 }
 # A pickle that does not name this module has no tickets. In a short one, that is quick to see.
-_TICKETS, _SHORT = _tickets.__name__.encode(), 4096
+_TICKETS, _SHORT = tickets.__name__.encode(), 4096
 _NOT_PICKLED = ("_anchor", "_unread", "_code")
 
 
@@ -151,10 +152,10 @@ def _open(end: Connection, message: Any) -> Any:
         return pickle.loads(message)
     try:
         if type(message) is bytes:
-            return _tickets.load(pickle.loads, message)
-        return _tickets.load(_flat_pickle.load_from_heap, message.pieces)
+            return tickets.load(pickle.loads, message)
+        return tickets.load(_flat_pickle.load_from_heap, message.pieces)
     except BaseException as error:
-        if _tickets.may_pass(error):
+        if tickets.may_pass(error):
             end._unread = message, os.getpid()
         raise
 
@@ -191,7 +192,7 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
     anchor, code, (first, second) = (
         _native.Anchor(),
-        _code.interactive_for(ctx),
+        by_value.interactive_for(ctx),
         connection.Pipe(duplex),
     )
     return _adopt(first, anchor, code), _adopt(second, anchor, code)
@@ -213,7 +214,7 @@ def reduce(end: Connection) -> tuple[Any, ...]:
     rebuild, arguments = connection.reduce_connection(end)  # type: ignore[attr-defined]
     if end._anchor is None:
         return rebuild, arguments
-    return _rebuild, (rebuild, arguments, _spawning.Ticketed(end._anchor))
+    return _rebuild, (rebuild, arguments, spawning.Ticketed(end._anchor))
 
 
 def _rebuild(rebuild: Any, arguments: tuple[Any, ...], anchor: _native.Anchor) -> Connection:

@@ -13,9 +13,10 @@ from multiprocessing import queues as standard
 from queue import Empty, Full
 from typing import Any
 
-from .. import _activity, _code, _imports, _native, _spawning
+from .. import _activity, _imports, _native
+from .._channels.queue import BaseQueue, checked_maxsize, native_maxsize
 from .._errors import OutOfMemoryError
-from .._queue import BaseQueue, checked_maxsize, native_maxsize
+from .._pickle import by_value, spawning
 from . import _standard
 from ._queue_parts import Buffer, End, NoLock, Room, closed_error
 
@@ -47,7 +48,7 @@ def _start(queue: "_Queue", maxsize: int, ctx: object, count_tasks: bool = False
     queue._become_drop_in()
     _activity.note_origin(queue)
     if isinstance(ctx, context.BaseContext):
-        queue._send_code(_code.interactive_for(ctx))
+        queue._send_code(by_value.interactive_for(ctx))
     queue._opid = os.getpid()
 
 
@@ -66,7 +67,7 @@ class _Queue(BaseQueue):
         self._become_drop_in()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _spawning.reduce_channel(self, self.__getstate__())
+        return spawning.reduce_channel(self, self.__getstate__())
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A tuple, as the standard queues have, to which a subclass can add."""

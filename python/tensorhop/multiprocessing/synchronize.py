@@ -13,7 +13,8 @@ from multiprocessing import synchronize as standard
 from threading import BrokenBarrierError
 from typing import Any, Self
 
-from .. import _native, _spawning
+from .. import _native
+from .._pickle import spawning
 from . import _standard
 
 __all__ = ["BoundedSemaphore", "Condition", "Event", "Lock", "RLock", "Semaphore"]
@@ -55,7 +56,7 @@ class SemLock(standard.SemLock):
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
         semlock = self._semlock
-        return (_spawning.Ticketed(semlock, semlock.kind, semlock.maxvalue, semlock._is_lock),)
+        return (spawning.Ticketed(semlock, semlock.kind, semlock.maxvalue, semlock._is_lock),)
 
     def __setstate__(self, state: Any) -> None:
         self._bind(*state)
@@ -117,7 +118,7 @@ class Condition(standard.Condition):
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
-        return self._lock, _spawning.Ticketed(self._waiters)
+        return self._lock, spawning.Ticketed(self._waiters)
 
     def __setstate__(self, state: Any) -> None:
         self._lock, self._waiters = state
@@ -162,7 +163,7 @@ class Event(_native.Event, standard.Event):
         self._create()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _spawning.reduce_channel(self, vars(self))
+        return spawning.reduce_channel(self, vars(self))
 
     def __repr__(self) -> str:
         return f"<{type(self).__qualname__} at {id(self):#x} {'set' if self.is_set() else 'unset'}>"
@@ -187,7 +188,7 @@ class Barrier(standard.Barrier):
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self._cond)
-        rounds = _spawning.Ticketed(self._rounds)
+        rounds = spawning.Ticketed(self._rounds)
         return self._parties, self._action, self._timeout, self._cond, rounds
 
     def __setstate__(self, state: Any) -> None:

@@ -13,7 +13,7 @@ import tensorhop
 import tensorhop.multiprocessing as mp
 from support import DEADLINE, finish, kill, wait_until
 from support.heap_probes import MIB, idle, started
-from tensorhop import _aio
+from tensorhop._channels import aio
 
 
 def open_files():
@@ -56,7 +56,7 @@ def await_many_queues():
         finish(sender)
 
     # So that only a wake-up can end a wait.
-    _aio._LONGEST_SLEEP = 10 * DEADLINE
+    aio._LONGEST_SLEEP = 10 * DEADLINE
     asyncio.run(main())
 
 

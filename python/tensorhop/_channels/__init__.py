@@ -1,0 +1,1 @@
+"""Queues, latest values, stores, services and frozen containers."""

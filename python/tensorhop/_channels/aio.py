@@ -1,0 +1,139 @@
+"""Waiting on a channel from asyncio: one descriptor for each heap and loop, and no thread.
+
+An operation is tried without blocking, and nothing is awaited between its success and the return.
+So cancelling can never lose a message.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import queue
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from .. import _native
+
+T = TypeVar("T")
+
+# A peer that is killed between its change and its wake-up delays a waiter by this long.
+_LONGEST_SLEEP = 0.25
+# Neither a GPU's progress nor freed memory wakes anybody, so those are polled, from this often.
+_SHORTEST_POLL = 0.0005
+
+
+class _Listener:
+    """One loop's descriptor for one heap. It lasts while any of that loop's tasks waits there."""
+
+    def __init__(self, heap: _native.Heap) -> None:
+        self.watch = _native.Watch(heap)
+        # By the channel's `id`.
+        self.sleepers: dict[int, _Sleepers] = {}
+
+    def wake_changed(self) -> None:
+        for key in self.watch.take_changed():
+            for future in self.sleepers[key].futures:
+                wake(future)
+
+
+class _Sleepers:
+    """The tasks of one loop that wait on one channel."""
+
+    def __init__(self, watch: _native.Watch) -> None:
+        self.watch, self.count = watch, 0
+        self.futures: set[asyncio.Future[None]] = set()
+        # Tasks that want the same thing take turns, so that one message wakes one task.
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def sleep(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self.futures.add(future)
+        timer = loop.call_later(seconds, wake, future)
+        try:
+            await future
+        finally:
+            timer.cancel()
+            self.futures.remove(future)
+
+
+def wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+# By loop and heap. Only a loop's own thread touches its entries.
+_LISTENERS: dict[tuple[asyncio.AbstractEventLoop, int], _Listener] = {}
+
+
+@contextlib.contextmanager
+def _among_sleepers(channel: _native.Channel, heap: _native.Heap) -> Iterator[_Sleepers]:
+    loop, key, pid = asyncio.get_running_loop(), id(channel), os.getpid()
+    if (listener := _LISTENERS.get((loop, heap.key))) is None:
+        # A loop that was closed with tasks still waiting has left its entry behind.
+        for abandoned in [other for other in _LISTENERS.copy() if other[0].is_closed()]:
+            _LISTENERS.pop(abandoned, None)
+        listener = _Listener(heap)
+        loop.add_reader(listener.watch, listener.wake_changed)
+        _LISTENERS[loop, heap.key] = listener
+    if (sleepers := listener.sleepers.get(key)) is None:
+        sleepers = listener.sleepers[key] = _Sleepers(listener.watch)
+    sleepers.count += 1
+    try:
+        yield sleepers
+    finally:
+        sleepers.count -= 1
+        if not sleepers.count:
+            listener.watch.disarm(key)
+            del listener.sleepers[key]
+        # A forked child that collects its parent's tasks shares that loop's epoll with it.
+        if not listener.sleepers and os.getpid() == pid:
+            _LISTENERS.pop((loop, heap.key), None)
+            loop.remove_reader(listener.watch)
+
+
+def _is_taken(turn: str | None, channel: _native.Channel, heap: _native.Heap) -> bool:
+    listener = _LISTENERS.get((asyncio.get_running_loop(), heap.key))
+    sleepers = listener.sleepers.get(id(channel)) if listener else None
+    return bool(turn and sleepers and sleepers.turns[turn].locked())
+
+
+async def retry(
+    channel: _native.Channel,
+    turn: str | None,
+    attempt: Callable[[], T],
+    timeout: float | None,
+    is_nearly_ready: Callable[[], bool],
+) -> T:
+    """Call `attempt` until it stops raising `Empty` or `Full`; after `timeout`, raise that."""
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("timeout must be a number of seconds, or None")
+    heap = channel._heap()
+    if not _is_taken(turn, channel, heap):
+        with contextlib.suppress(queue.Empty, queue.Full):
+            return attempt()
+    poll = _SHORTEST_POLL
+    limit = asyncio.timeout(timeout)
+    with _among_sleepers(channel, heap) as sleepers, contextlib.ExitStack() as stack:
+        shown = None
+        try:
+            async with limit, sleepers.turns[turn] if turn else contextlib.nullcontext():
+                while True:
+                    sleepers.watch.arm(channel, id(channel))
+                    with contextlib.suppress(queue.Empty, queue.Full):
+                        return attempt()
+                    shown = shown or stack.enter_context(
+                        _native.Wait(f"{turn or 'get'}_async", channel)
+                    )
+                    if is_nearly_ready():
+                        poll = min(poll * 1.2, _LONGEST_SLEEP / 8)
+                        await sleepers.sleep(poll)
+                    else:
+                        await sleepers.sleep(_LONGEST_SLEEP)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            if shown:
+                shown.time_out()
+    return attempt()

@@ -1,0 +1,149 @@
+"""Read-only containers that are held once. Reading an item is native."""
+
+import functools
+import operator
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, Sized, ValuesView
+from typing import Any, Self, TypeVar, overload
+
+from .. import _hooks, _imports, _native
+from .._tracebacks import add_note
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class _Frozen:
+    """Plain `pickle` and `deepcopy` give values, which need no tensorhop to be read again."""
+
+    __slots__ = ()
+
+    def __new__(cls, *_args: object, **_options: object) -> Self:
+        raise TypeError(f"a {cls.__name__} is made by tensorhop.freeze")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __repr__(self: Any) -> str:
+        return f"<{type(self).__name__}: {len(self):,} items, {self._size():,} bytes>"
+
+
+class FrozenList(_Frozen, _native.FrozenList, Sequence[T]):
+    """A read-only sequence from `freeze`. It equals a list of its items, and a slice is one."""
+
+    __module__, __slots__ = "tensorhop", ()
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | FrozenList):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+class _Items(ItemsView[K, T]):
+    _mapping: "FrozenDict[K, T]"
+
+    def __iter__(self) -> Iterator[tuple[K, T]]:
+        return zip(self._mapping, self._mapping.values(), strict=True)
+
+
+class _Values(ValuesView[T]):
+    _mapping: "FrozenDict[Any, T]"
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._mapping._item, range(len(self)))
+
+
+class FrozenDict(_Frozen, _native.FrozenDict, Mapping[K, T]):
+    """A read-only mapping from `freeze`, in the order of the original.
+
+    Keys that are made of text, numbers, `None` and tuples are held once, like the values. Each
+    process makes its own index of any others, such as paths, which must equal their copies.
+    """
+
+    __module__, __slots__ = "tensorhop", ()
+
+    def __iter__(self) -> Iterator[K]:
+        return map(self._key, range(len(self)))
+
+    def __reversed__(self) -> Iterator[K]:
+        return map(self._key, reversed(range(len(self))))
+
+    def items(self) -> ItemsView[K, T]:
+        """Return a view of the keys and values."""
+        return _Items(self)
+
+    def values(self) -> ValuesView[T]:
+        """Return a view of the values."""
+        return _Values(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+def _by_reference(frozen: _native.Segments) -> tuple[Any, ...]:
+    return of_segments, tuple(frozen._segments())
+
+
+@functools.cache
+def _prepare() -> None:
+    """From now on, the picklers of `multiprocessing` may meet a container."""
+    reduction = _imports.import_safely("multiprocessing.reduction")
+    _hooks.channel_was_made()
+    _hooks.send_as_tickets()
+    for cls in (FrozenList, FrozenDict):
+        reduction.ForkingPickler.register(cls, _by_reference)
+
+
+def of_segments(*segments: Any) -> Any:
+    """The container that has these segments, once they have arrived."""
+    _prepare()
+    if _native.Segments._is_map(segments[0]):
+        return _native.FrozenDict.__new__(FrozenDict, segments)
+    return _native.FrozenList.__new__(FrozenList, segments)
+
+
+def _items_of(source: Any) -> Any:
+    if isinstance(source, Mapping):
+        return iter(source.items())
+    # A dataset need not raise IndexError past its end.
+    if isinstance(source, Sized) and not isinstance(source, Iterable):
+        return map(source.__getitem__, range(len(source)))  # type: ignore[index]
+    return iter(source)
+
+
+@overload
+def freeze(items: Mapping[K, T]) -> FrozenDict[K, T]: ...  # type: ignore[overload-overlap]
+@overload
+def freeze(items: Iterable[T]) -> FrozenList[T]: ...
+def freeze(items: Any) -> Any:
+    """Pack the items of an iterable into a `FrozenList`, or those of a mapping into a `FrozenDict`.
+
+    The items may be anything that pickles, arrays and tensors included. They are held once, however
+    many processes read them, and a generator's are not kept meanwhile. Each read gives a fresh
+    object, whose changes nobody else sees. So an object that several items have in common is packed
+    for each: freeze it too, or keep it apart.
+
+    The container goes to other processes by reference, on every transport. Plain `pickle` and
+    `deepcopy` give a list or a dict. CUDA tensors are held on the host, and each read uploads one.
+    """
+    if isinstance(items, _Frozen):
+        return items
+    _prepare()
+    is_map = isinstance(items, Mapping)
+    source, freezer = _items_of(items), _native.Freezer(is_map)
+    add = freezer.add_entry if is_map else freezer.add
+    try:
+        for number, item in enumerate(source):
+            try:
+                add(item)
+            except Exception as error:
+                add_note(error, f"This happened in freezing item {number}.")
+                raise
+        return of_segments(*freezer.finish())
+    finally:
+        freezer.abandon()

@@ -1,0 +1,175 @@
+"""The queue. Its `put` and `get` are native."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, Self
+
+from .. import _imports, _native
+from .._errors import ShutDown
+from . import base
+from .base import Name, title
+
+_LARGEST_MAXSIZE = (1 << 31) - 1
+_LARGEST_MAXBYTES = (1 << 63) - 1
+
+
+def checked_maxsize(maxsize: int) -> int:
+    """0 for no limit, which is also what a negative or an enormous one means."""
+    return maxsize if 0 < operator.index(maxsize) <= _LARGEST_MAXSIZE else 0
+
+
+def checked_maxbytes(maxbytes: int) -> int:
+    if not hasattr(maxbytes, "__index__"):
+        raise TypeError(f"maxbytes is {maxbytes!r}: give a whole number, such as 512 << 20")
+    if (number := operator.index(maxbytes)) < 0:
+        raise ValueError(f"maxbytes is {number}: give a number of bytes, or 0 for no limit")
+    return min(number, _LARGEST_MAXBYTES)
+
+
+def _queue_options(
+    maxsize: int = 0, maxbytes: int = 0, overflow: str = "block", pin_memory: bool = False
+) -> dict[str, Any]:
+    if overflow not in ("block", "drop_oldest"):
+        raise ValueError(f"overflow is {overflow!r}: give 'block' or 'drop_oldest'")
+    return {
+        "maxsize": checked_maxsize(maxsize),
+        "maxbytes": checked_maxbytes(maxbytes),
+        "drop_oldest": overflow == "drop_oldest",
+        "pin_memory": bool(pin_memory),
+    }
+
+
+# A subclass may have a `maxsize` of its own.
+native_maxsize: Callable[[_native.Queue], int] = vars(_native.Queue)["maxsize"].__get__
+
+
+class BaseQueue(_native.Queue):
+    """What `tensorhop.Queue` has in common with the queues of the drop-in."""
+
+    def empty(self) -> bool:
+        """Return whether the queue has no message."""
+        return self.qsize() == 0
+
+    def full(self) -> bool:
+        """Return whether the queue has `maxsize` messages."""
+        return 0 < native_maxsize(self) <= self.qsize()
+
+    def join_thread(self) -> None:
+        """Do nothing: there is no feeder thread to wait for."""
+
+    def cancel_join_thread(self) -> None:
+        """Do nothing: there is no feeder thread to wait for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .._pickle import spawning
+
+        return spawning.reduce_channel(self, vars(self))
+
+    def __class_getitem__(cls, item: object) -> Any:
+        return cls
+
+
+class Queue(BaseQueue, base.Handle):
+    """A queue between any number of threads and processes, with `multiprocessing.Queue`'s methods.
+
+    A shared tensor travels by reference; any other is copied once, at `put`, and arrives as the
+    type that was sent. Children get the queue by `fork` or as an argument of `Process`.
+
+    `maxsize` is the most messages that it holds, and `maxbytes` the most that they may come to. 0
+    is no limit. A message counts for the bytes of its tensors, on the host or a GPU and shared or
+    not, or for its other contents if those are more. An empty queue takes a message of any size.
+
+    `name` lets this user's other programs `open` it, for as long as this object lives. A name with
+    a "/" is the path of a socket file. One that is in use raises `FileExistsError`.
+
+    With `overflow="drop_oldest"`, a `put` on a full queue drops the oldest message, and counts it
+    in `dropped`. With `pin_memory`, copied CPU tensors arrive pinned.
+
+    A `for` loop takes messages until the queue is shut down and empty. A `with` block closes it.
+    """
+
+    __module__ = "tensorhop"
+
+    def __init__(
+        self,
+        maxsize: int = 0,
+        *,
+        maxbytes: int = 0,
+        name: Name | None = None,
+        overflow: Literal["block", "drop_oldest"] = "block",
+        pin_memory: bool = False,
+    ) -> None:
+        base.create(self, name, _queue_options(maxsize, maxbytes, overflow, pin_memory))
+
+    @classmethod
+    def open(
+        cls, name: Name, timeout: float | None = None, *, create: bool = False, **options: Any
+    ) -> Self:
+        """Join the queue that has this name.
+
+        It waits for a name that does not exist yet, and raises `TimeoutError` after `timeout`
+        seconds. Messages are pickles, so open only what you trust.
+
+        With `create`, it makes the queue instead of waiting, with the constructor's `options`. A
+        queue that exists keeps its own. A name that is made so lasts for as long as any process
+        that opened it lives and has not closed it, so programs can start and restart in any order.
+        """
+        opened: Self = base.open_as(cls, name, timeout, create, _queue_options, options)
+        return opened
+
+    @property
+    def maxbytes(self) -> int:
+        """The most bytes that its messages may come to; 0 is no limit."""
+        return self._bytes()[1]
+
+    def full(self) -> bool:
+        """Return whether the queue has `maxsize` messages, or `maxbytes` bytes."""
+        queued, maxbytes = self._bytes()
+        return 0 < maxbytes <= queued or super().full()
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while True:
+                yield self.get()
+        except ShutDown:
+            return
+
+    def __repr__(self) -> str:
+        if (figures := self._figures()) is None:
+            return f"<{type(self).__name__} closed>"
+        number, name, depth, _ = figures
+        limit = f" of {maxsize}" if (maxsize := native_maxsize(self)) else ""
+        queued, maxbytes = self._bytes()
+        size = f", {queued:,} of {maxbytes:,} bytes" if maxbytes else ""
+        return f"<{title(self, number, name)}: {depth}{limit} waiting{size}>"
+
+    def shutdown(self, immediate: bool = False) -> None:
+        """End the stream for every process.
+
+        Waiters wake, `put` raises `ShutDown`, and so does `get` once the queue is empty. With
+        `immediate`, the messages in it are dropped first.
+        """
+        self._shutdown(bool(immediate))
+
+    async def get_async(self, timeout: float | None = None) -> Any:
+        """Await the oldest message. Cancelling loses none."""
+        _aio = _imports.loaded("_channels.aio")
+        return await _aio.retry(self, "get", self.get_nowait, timeout, lambda: not self.empty())
+
+    async def get_many_async(self, max_items: int, timeout: float | None = None) -> list[Any]:
+        """Await one message, then take those that are ready, up to `max_items`."""
+        _aio = _imports.loaded("_channels.aio")
+        attempt = functools.partial(self.get_many, max_items, 0)
+        items: list[Any] = await _aio.retry(self, "get", attempt, timeout, lambda: not self.empty())
+        return items
+
+    async def put_async(self, obj: object, timeout: float | None = None) -> None:
+        """Await room for `obj`, and send it. If that is cancelled, nothing was sent."""
+        _aio = _imports.loaded("_channels.aio")
+        tries = _native.Tries()
+        attempt = functools.partial(self._try_put, obj, tries)
+        try:
+            await _aio.retry(self, "put", attempt, timeout, lambda: not self.full())
+        finally:
+            self._end_tries(tries)

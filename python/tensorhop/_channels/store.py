@@ -1,0 +1,129 @@
+"""Snapshots by key. Reading and writing one is native."""
+
+from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
+from typing import Any, Literal, Self
+
+from .. import _native
+from . import base
+from .base import Name, title
+from .queue import checked_maxbytes
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "<none>"
+
+
+_MISSING: Any = _Missing()
+
+
+def _store_options(maxbytes: int = 0, overflow: str = "raise") -> dict[str, Any]:
+    if overflow not in ("raise", "evict"):
+        raise ValueError(f"overflow is {overflow!r}: give 'raise' or 'evict'")
+    return {"maxbytes": checked_maxbytes(maxbytes), "evicts": overflow == "evict"}
+
+
+def _items(store: "Store") -> Iterator[tuple[Any, Any]]:
+    """Another process may remove a key before its turn."""
+    for key in store:
+        if (value := store.get(key, _MISSING)) is not _MISSING:
+            yield key, value
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: "Store"
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return _items(self._mapping)
+
+
+class _Values(ValuesView[Any]):
+    _mapping: "Store"
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in _items(self._mapping))
+
+    def __contains__(self, wanted: object) -> bool:
+        return wanted in iter(self)
+
+
+class Store(_native.Store, base.Handle, MutableMapping[Any, Any]):
+    """A mapping that any number of processes share, such as a cache of samples, or weights.
+
+    A key is a `str`, an `int`, `bytes`, or a tuple of those. A value is a snapshot of anything that
+    pickles: every tensor is copied, shared or not, and only a frozen container is not. A reader
+    gets one whole value, and may keep it whatever becomes of the key. Nobody else sees its writes
+    to that, except on a GPU, where all readers have the same memory: do not write to a CUDA tensor.
+
+    `maxbytes` is the most that the values may come to, counted as in a `Queue`; 0 is no limit. Past
+    it, a new value raises `OutOfMemoryError`. With `overflow="evict"`, values that were not read
+    lately make room instead.
+
+    Iteration goes over the keys that it had at the start. Children get a store as they get a
+    `Queue`, and `name` and `with` work the same.
+    """
+
+    __module__ = "tensorhop"
+
+    def __init__(
+        self,
+        maxbytes: int = 0,
+        *,
+        name: Name | None = None,
+        overflow: Literal["raise", "evict"] = "raise",
+    ) -> None:
+        base.create(self, name, _store_options(maxbytes, overflow))
+
+    @classmethod
+    def open(
+        cls, name: Name, timeout: float | None = None, *, create: bool = False, **options: Any
+    ) -> Self:
+        """Join the store that has this name, or with `create` make it, as `Queue.open` does."""
+        opened: Self = base.open_as(cls, name, timeout, create, _store_options, options)
+        return opened
+
+    @property
+    def maxbytes(self) -> int:
+        """The most bytes that its values may come to; 0 is no limit."""
+        return self._bytes()[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys())
+
+    def items(self) -> ItemsView[Any, Any]:
+        """Return a view of the keys and values. It skips a key that is removed before its turn."""
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        """Return a view of the values."""
+        return _Values(self)
+
+    def pop(self, key: Any, default: Any = _MISSING) -> Any:
+        """Remove the key's value and return it. Of several callers, only one gets it."""
+        if (value := self._take(key, default)) is _MISSING:
+            raise KeyError(key)
+        return value
+
+    def popitem(self) -> tuple[Any, Any]:
+        """Remove a key and its value, and return them."""
+        while (key := self._first_key()) is not None:
+            if (value := self._take(key, _MISSING)) is not _MISSING:
+                return key, value
+        raise KeyError("the store is empty")
+
+    def __repr__(self) -> str:
+        if (figures := self._figures()) is None:
+            return f"<{type(self).__name__} closed>"
+        number, name, count, _ = figures
+        used, maxbytes = self._bytes()
+        limit = f" of {maxbytes:,}" if maxbytes else ""
+        return f"<{title(self, number, name)}: {count:,} values, {used:,}{limit} bytes>"
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        """A copy of a dataset still has the same cache."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .._pickle import spawning
+
+        return spawning.reduce_channel(self, vars(self))

@@ -1,0 +1,1 @@
+"""Pickling whatever is more than plain containers, for every transport."""

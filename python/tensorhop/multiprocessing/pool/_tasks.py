@@ -1,0 +1,234 @@
+"""A pool's tasks as calls to a service, in the shape of the standard pool's queues."""
+
+import collections
+import contextlib
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ... import _native
+from ..._errors import OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
+from ..._native import SendPolicy
+from ..._pickle import by_value, spawning, tickets
+from ..._readable import is_readable
+from ..._tracebacks import add_note, with_frames_as_notes, without_frames
+
+# Other messages wait meanwhile, so a run of errors is waited out for only this long in all.
+_LONGEST_WAIT = 4.0
+_RETRY_SECONDS = 0.05
+# How long the error of a dead worker's task waits to learn the worker's exit status.
+_STATUS_SECONDS = 2.0
+
+
+class Notifier:
+    """Wakes the pool's thread that watches the workers. A queue would need room on the heap."""
+
+    def __init__(self) -> None:
+        self._reader = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._reader).atexit = False
+
+    def put(self, _nothing: None) -> None:
+        os.eventfd_write(self._reader, 1)
+
+    def empty(self) -> bool:
+        return not is_readable(self._reader, 0)
+
+    def get(self) -> None:
+        os.eventfd_read(self._reader)
+
+
+class Tasks(_native.Service):
+    """The service, whose servers are the pool's workers."""
+
+    def __init__(self, ctx: Any) -> None:
+        pins = getattr(ctx, "_pin_memory", False)
+        self._create(pin_memory=pins)
+        policy = SendPolicy.DROP_IN_PINNED if pins else SendPolicy.DROP_IN
+        self._send_as(policy, by_value.UNNAMED | by_value.interactive_for(ctx))
+        self._set_origin("a pool's tasks")
+
+    def qsize(self) -> int:
+        return self._waiting()[0]
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return spawning.reduce_channel(self)
+
+
+class _Opener:
+    """Waits out an error that may pass, such as a lack of GPU memory, to save the message."""
+
+    def __init__(self) -> None:
+        self.failing_since: float | None = None
+
+    def open(self, attempt: Callable[[], Any]) -> Any:
+        while True:
+            try:
+                opened = attempt()
+            except Exception as error:
+                if not (tickets.may_pass(error) and self._wait()):
+                    raise
+            else:
+                self.failing_since = None
+                return opened
+
+    def _wait(self) -> bool:
+        self.failing_since = self.failing_since or time.monotonic()
+        if time.monotonic() - self.failing_since > _LONGEST_WAIT:
+            return False
+        time.sleep(_RETRY_SECONDS)
+        return True
+
+
+class Caller:
+    """The owner's end. Each call's tag is the call, and the job and place that name its task."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks, self.tracker, self.opener = tasks, tasks._tracker(), _Opener()
+        # What `get` is to return next, or what gives that. None is the standard pool's sentinel.
+        self.ready: collections.deque[Callable[[], Any] | None] = collections.deque()
+        # The tasks whose workers have died, each with the pid, and when to stop waiting.
+        self.orphans: list[tuple[Any, int, float]] = []
+        # How the latest workers have ended, by pid.
+        self.endings: dict[int, str] = {}
+
+    def send(self, task: Any) -> None:
+        """Only the pool's task thread calls this. It sends None once no task is left."""
+        with contextlib.suppress(ShutDown):
+            if task is None:
+                return self.tasks._shutdown(False)
+            pending = self._begin_when_it_fits(task[2:])
+            self.tracker.add(pending, (pending, task[:2]))
+
+    def _begin_when_it_fits(self, task: Any) -> _native.Pending:
+        """Tasks that wait for a busy worker can fill the heap, but will make room."""
+        while True:
+            others_wait = self.tasks.qsize()
+            try:
+                return self.tasks._begin(task, self.tracker, None)
+            except OutOfMemoryError:
+                if not others_wait:
+                    raise
+                # One that can never fit is refused at once.
+                time.sleep(_RETRY_SECONDS)
+
+    def empty(self) -> bool:
+        return not self.ready
+
+    def close(self) -> None:
+        """Let go of the tasks and results that are left, since a pool's name may outlive it."""
+        self.tracker.clear()
+        self.orphans.clear()
+        self.ready.clear()
+        self.put(None)
+
+    def put(self, _sentinel: None) -> None:
+        self.ready.append(None)
+        self.tracker.wake()
+
+    def get(self) -> Any:
+        """The next answer. Only the pool's result thread calls this."""
+        while True:
+            while not self.ready:
+                self._wait()
+            if (give := self.ready.popleft()) is None:
+                return None
+            if answer := give():
+                return answer
+
+    def _wait(self) -> None:
+        # An idle pool need not look as often: a new task's worker is still seen dead in time.
+        is_readable(self.tracker, _native.WATCH_PERIOD * (1 if self.tracker or self.orphans else 6))
+        self.ready.extend(functools.partial(self._answer, *tag) for tag in self.tracker.ended())
+        for orphan in self.orphans.copy():
+            key, pid, patient_until = orphan
+            if pid in self.endings or time.monotonic() > patient_until:
+                self.orphans.remove(orphan)
+                self._fail(
+                    key,
+                    f"the worker that had this task (pid {pid}) "
+                    f"{self.endings.get(pid, 'has stopped working')}. "
+                    "The pool replaces it, so the task can be submitted again.",
+                )
+
+    def _answer(self, pending: _native.Pending, key: Any) -> Any:
+        try:
+            delivery, pid = pending.ending()
+        except (OutOfMemoryError, ShutDown) as error:
+            return *key, (False, without_frames(error))
+        if delivery is None:
+            return self.orphans.append((key, pid or 0, time.monotonic() + _STATUS_SECONDS))
+        return *key, self._open(delivery)
+
+    def _open(self, answer: _native.Delivery) -> Any:
+        try:
+            return self.opener.open(answer.open)
+        except Exception as raised:  # noqa: BLE001 - whoever waits for the task gets it
+            error = raised
+        # No signal handler runs on this thread, so the message did that itself.
+        except BaseException as raised:  # noqa: BLE001
+            error = TensorhopError(f"unpickling tried to end the program, with {raised!r}")
+            error.__cause__ = raised
+        add_note(error, "The pool raised this while it unpickled the task's result.")
+        return False, with_frames_as_notes(error)
+
+    def _fail(self, key: Any, text: str) -> None:
+        self.ready.append(lambda: (*key, (False, WorkerDiedError(text))))
+
+    def note_ending(self, pid: int, how: str) -> None:
+        """Only the thread that watches the workers calls this, and the next."""
+        self.endings[pid] = how
+        if len(self.endings) > 4096:
+            del self.endings[next(iter(self.endings))]
+        self.tracker.wake()
+
+    def fail_waiting(self, text: str) -> None:
+        for _, key in self.tracker.withdraw_all():
+            self._fail(key, text)
+        self.tracker.wake()
+
+
+def _raise(error: Exception) -> None:
+    try:
+        raise error
+    finally:
+        # Its traceback has this frame, and so would keep the task's data until a collection.
+        del error
+
+
+class Mailbox:
+    """A worker's end, as both of its queues. It sets `has_started` at its first `get`."""
+
+    def __init__(self, tasks: Tasks, has_started: Any) -> None:
+        self.tasks, self.has_started, self.opener = tasks, has_started, _Opener()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mailbox, (self.tasks, self.has_started)
+
+    @functools.cached_property
+    def server(self) -> _native.Server:
+        self.has_started.set()
+        return self.tasks._server(SendPolicy.DROP_IN)
+
+    def get(self) -> Any:
+        if not self.server.take():
+            return None
+        try:
+            return None, None, *self.opener.open(self.server.open)
+        except Exception as error:  # noqa: BLE001 - whoever waits for the task gets it
+            add_note(error, "A worker of the pool raised this while it unpickled the task.")
+            return None, None, _raise, (error,), {}
+
+    def put(self, answer: tuple[Any, Any, Any]) -> None:
+        try:
+            self.server.answer(0, answer[2])
+        except OutOfMemoryError as error:
+            # The standard worker would send the result's `repr`, which is no smaller.
+            with contextlib.suppress(OutOfMemoryError):
+                self.server.answer(0, (False, error))
+        self.server.deliver()

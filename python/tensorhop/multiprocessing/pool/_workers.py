@@ -1,0 +1,99 @@
+"""Starting a pool's workers, and saying how they have ended."""
+
+import functools
+import os
+import signal
+import weakref
+from typing import Any, NamedTuple
+
+from .._lifeline import Lifeline
+from ..synchronize import Event
+from ._replacements import NeverStarted, excuse_failure_to_start
+from ._tasks import Caller, Mailbox
+
+# Waiting tasks fail once every worker has failed to start this many times in a row.
+_HOPELESS_STARTS = 3
+# Tells a worker that the pool's owner has ended. Programs count theirs up from SIGRTMIN.
+_OWNER_ENDED = signal.SIGRTMAX - 1
+
+
+def _work_for_owner(line: Lifeline, work: Any, mailbox: Mailbox, *args: Any) -> None:
+    """The standard pool's workers end when their pipe does. A service has no such end."""
+    signal.signal(_OWNER_ENDED, lambda *_: mailbox.tasks._shutdown(True))
+    signal.siginterrupt(_OWNER_ENDED, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OWNER_ENDED])
+    line.follow(_OWNER_ENDED)
+    work(mailbox, mailbox, *args)
+
+
+class _Worker(NamedTuple):
+    process: Any
+    has_started: Event | None
+    # Of those that it replaces, in a row.
+    failed_starts: int
+
+    def is_starting(self) -> bool:
+        return not (self.has_started and self.has_started.is_set())
+
+
+def _describe_end(process: Any) -> str:
+    if process.exitcode >= 0:
+        return f"exited with code {process.exitcode}"
+    number = -process.exitcode
+    name = signal.Signals(number).name if number in set(signal.Signals) else "unnamed"
+    hint = "; the kernel sends that when memory runs out" if number == signal.SIGKILL else ""
+    return f"was killed by signal {number} ({name}){hint}"
+
+
+def _explain_start(process: Any) -> str:
+    if isinstance(process._popen, NeverStarted):
+        return f"starting the last one raised {process._popen.reason}"
+    return (
+        f"the last one (pid {process.pid}) {_describe_end(process)}. Look on standard error for a "
+        "failure of the initializer, or of importing the main module."
+    )
+
+
+class Workers:
+    """It must not refer to the pool, whose threads keep it."""
+
+    def __init__(self, caller: Caller, new_process: Any) -> None:
+        self.caller, self.new_process = caller, new_process
+        self.workers: list[_Worker] = []
+        # The failed starts of each dead worker that has not been replaced yet.
+        self.vacancies: list[int] = []
+        self.always_readable = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.always_readable).atexit = False
+
+    def new(self, ctx: Any, *, target: Any, args: tuple[Any, ...]) -> Any:
+        """The pool asks for one whenever a worker has ended, so now is when to look for those."""
+        for worker in [worker for worker in self.workers if worker.process.exitcode is not None]:
+            self.workers.remove(worker)
+            self._bury(worker)
+        has_started = failure = None
+        try:
+            has_started, line = Event(), Lifeline()
+        except Exception as error:
+            if not self.vacancies:
+                raise
+            process, failure = self.new_process(ctx, target=target, args=args), error
+        else:
+            mailbox = Mailbox(self.caller.tasks, has_started)
+            target = functools.partial(_work_for_owner, line, target)
+            process = self.new_process(ctx, target=target, args=(mailbox, *args[2:]))
+            line.hold_for(process)
+        if self.vacancies:
+            excuse_failure_to_start(process, self.always_readable, failure)
+        self.workers.append(
+            _Worker(process, has_started, self.vacancies.pop() if self.vacancies else 0)
+        )
+        return process
+
+    def _bury(self, dead: _Worker) -> None:
+        self.caller.note_ending(dead.process.pid, _describe_end(dead.process))
+        self.vacancies.append(dead.failed_starts + 1 if dead.is_starting() else 0)
+        failed_starts = [it.failed_starts if it.is_starting() else 0 for it in self.workers]
+        if min(self.vacancies + failed_starts) >= _HOPELESS_STARTS:
+            self.caller.fail_waiting(
+                f"no worker of the pool can start: {_explain_start(dead.process)}"
+            )

@@ -1,0 +1,1 @@
+"""The README, the pages under docs/ and the examples."""

@@ -1,1 +1,0 @@
-"""The README and the pages under docs/."""

@@ -1,0 +1,1 @@
+"""Channels that other programs open by name, Rust programs included."""

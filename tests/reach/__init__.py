@@ -1,1 +1,0 @@
-"""Beyond one family of processes: names, asyncio, process groups and Rust peers."""
