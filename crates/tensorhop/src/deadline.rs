@@ -126,10 +126,52 @@ impl<'a> Deadline<'a> {
         self.runtime.check_signals()
     }
 
-    /// Sleeps before polling again, longer the more has been `waited`. False once the time is up.
+    /// [`Backoff::sleep`], for a caller that knows how long it has `waited`.
     pub(crate) fn back_off(&self, waited: Duration) -> Result<bool> {
+        self.nap(Backoff::default().after(waited))
+    }
+
+    fn nap(&self, nap: Duration) -> Result<bool> {
         let Some(slice) = self.slice() else { return Ok(false) };
-        let nap = (waited / 16).clamp(Duration::from_micros(20), SLICE).min(slice);
-        self.pause(|| std::thread::sleep(nap)).map(|()| true)
+        self.pause(|| std::thread::sleep(nap.min(slice))).map(|()| true)
+    }
+}
+
+/// The pauses between polls of something that announces no change. Each is a sixteenth of the time
+/// since the first, so polling adds at most that share to a wait.
+pub(crate) struct Backoff {
+    began: Option<Instant>,
+    shortest: Duration,
+    longest: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::between(Duration::from_micros(20), SLICE)
+    }
+}
+
+impl Backoff {
+    pub(crate) fn between(shortest: Duration, longest: Duration) -> Self {
+        Self { began: None, shortest, longest }
+    }
+
+    /// The time since this was first asked.
+    pub(crate) fn waited(&mut self) -> Duration {
+        self.began.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    fn after(&self, waited: Duration) -> Duration {
+        (waited / 16).clamp(self.shortest, self.longest)
+    }
+
+    pub(crate) fn next_pause(&mut self) -> Duration {
+        let waited = self.waited();
+        self.after(waited)
+    }
+
+    /// Sleeps for the next pause. False once the time is up.
+    pub(crate) fn sleep(&mut self, deadline: &Deadline<'_>) -> Result<bool> {
+        deadline.nap(self.next_pause())
     }
 }

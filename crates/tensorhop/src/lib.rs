@@ -46,10 +46,13 @@ mod sys;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
-pub use channel::api::{Latest, Queue, QueueBuilder};
-pub use channel::service::api::{Service, ServiceBuilder};
-pub use channel::store::api::{Store, StoreBuilder};
+pub use channel::api::builder::Builder;
+pub use channel::api::latest::Latest;
+pub use channel::api::queue::{Queue, QueueBuilder};
+pub use channel::api::service::{Service, ServiceBuilder};
+pub use channel::api::store::{Store, StoreBuilder};
 pub use error::{Error, Result};
 pub use message::value::Value;
 pub use message::value_frozen::Frozen;

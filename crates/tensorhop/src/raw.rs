@@ -1,9 +1,9 @@
 //! What language bindings are built from. It is not part of the API, and changes without notice.
 
-pub use crate::channel::base::Channel;
+pub use crate::channel::base::{Channel, ChannelKind, ChannelType};
 pub use crate::channel::latest::Latest;
-pub use crate::channel::naming::Naming;
-pub use crate::channel::queue::handle::{Options, Queue};
+pub use crate::channel::open::{Naming, Open};
+pub use crate::channel::queue::handle::{Queue, QueueOptions};
 pub use crate::channel::queue::limits::Turn;
 pub use crate::channel::queue::receiving::Failure;
 pub use crate::channel::service::client::{Ending, Pending, WATCH_PERIOD};
@@ -34,7 +34,7 @@ pub use crate::message::open::{Contents, Delivery};
 pub use crate::message::seal::Draft;
 pub use crate::report::{log_reports, report, reports};
 pub use crate::stats::census::{
-    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, Sort, WaitCensus, census,
+    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, WaitCensus, census,
 };
 pub use crate::sync::barrier::Barrier;
 pub use crate::sync::condition::Condition;

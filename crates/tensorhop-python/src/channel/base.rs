@@ -1,17 +1,13 @@
-//! What every channel has; and the two simple ones.
+//! What the handles of all channels have in common.
 
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorhop::raw;
+use tensorhop::raw::{self, ChannelKind, Naming, Open};
 
-use crate::arrays::policy::SendPolicy;
-use crate::codec::decode::decode;
-use crate::codec::sending::send;
 use crate::runtime::call::{Call, hooks};
 use crate::transport::tickets::{self, Heap};
 
@@ -27,7 +23,8 @@ pub enum Inner {
 impl Inner {
     pub fn hold(&self) -> &raw::Hold {
         match self {
-            Self::Queue(raw::Queue(channel)) | Self::Latest(raw::Latest(channel)) => channel.hold(),
+            Self::Queue(queue) => queue.channel.hold(),
+            Self::Latest(latest) => latest.0.hold(),
             Self::Store(store) => store.channel.hold(),
             Self::Service(service) => service.channel.hold(),
             Self::Event(event) => event.hold(),
@@ -36,7 +33,8 @@ impl Inner {
 
     fn channel(&self) -> PyResult<&raw::Channel> {
         match self {
-            Self::Queue(raw::Queue(channel)) | Self::Latest(raw::Latest(channel)) => Ok(channel),
+            Self::Queue(queue) => Ok(&queue.channel),
+            Self::Latest(latest) => Ok(&latest.0),
             Self::Store(store) => Ok(&store.channel),
             Self::Service(service) => Ok(&service.channel),
             Self::Event(_) => Err(PyValueError::new_err("an Event has no descriptor to wait on")),
@@ -46,8 +44,9 @@ impl Inner {
 
 /// A handle that is bound to its channel after it is made, as subclasses and pickle need.
 #[pyclass(frozen, subclass, weakref, module = "tensorhop._native")]
-#[derive(Default)]
 pub struct Channel {
+    /// What its class binds it to. `None` is an event.
+    kind: Option<ChannelKind>,
     /// Locked only with the GIL held, and never around Python code. A call in progress has a
     /// reference of its own.
     inner: Mutex<Option<Arc<Inner>>>,
@@ -55,6 +54,22 @@ pub struct Channel {
 }
 
 impl Channel {
+    pub fn unbound(kind: Option<ChannelKind>) -> PyClassInitializer<Self> {
+        Self { kind, inner: None.into(), is_closed: false.into() }.into()
+    }
+
+    /// Makes a channel, and binds the handle to it.
+    pub fn create<T: Open>(
+        this: &Bound<'_, Self>,
+        wrap: fn(T) -> Inner,
+        options: T::Options,
+        naming: Naming<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let call = Call::timed(this.py(), true, timeout)?;
+        Self::bind(this, wrap(call.run(|deadline| T::create(options, naming, deadline))?))
+    }
+
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Inner>>> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -96,6 +111,28 @@ pub(crate) use kind;
 
 #[pymethods]
 impl Channel {
+    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
+        let opened = Call::timed(this.py(), true, timeout)?.run(|deadline| match this.get().kind {
+            Some(ChannelKind::Queue) => Open::open(name, deadline).map(Inner::Queue),
+            Some(ChannelKind::Latest) => Open::open(name, deadline).map(Inner::Latest),
+            Some(ChannelKind::Store) => Open::open(name, deadline).map(Inner::Store),
+            Some(ChannelKind::Service) => Open::open(name, deadline).map(Inner::Service),
+            None => Err(tensorhop::Error::Invalid("an Event has no name".into())),
+        });
+        Self::bind(this, opened?)
+    }
+
+    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
+        let redeemed = tickets::redeem(this.py(), ticket, |hold| match this.get().kind {
+            Some(ChannelKind::Queue) => Open::attach(hold).map(Inner::Queue),
+            Some(ChannelKind::Latest) => Open::attach(hold).map(Inner::Latest),
+            Some(ChannelKind::Store) => Open::attach(hold).map(Inner::Store),
+            Some(ChannelKind::Service) => Open::attach(hold).map(Inner::Service),
+            None => raw::Event::attach(hold).map(Inner::Event),
+        });
+        Self::bind(this, redeemed?)
+    }
+
     /// Refuses further use of this handle. With `release`, it also lets go of the channel.
     fn _close(&self, release: bool) {
         self.is_closed.store(true, Relaxed);
@@ -106,7 +143,11 @@ impl Channel {
 
     /// A bare handle that keeps the channel, and its name.
     fn _twin(this: &Bound<'_, Self>) -> PyResult<Self> {
-        Ok(Self { inner: Some(Self::held(this)?).into(), is_closed: false.into() })
+        Ok(Self {
+            kind: this.get().kind,
+            inner: Some(Self::held(this)?).into(),
+            is_closed: false.into(),
+        })
     }
 
     /// Undoes a `_close` that did not release.
@@ -144,12 +185,6 @@ impl Channel {
         let found = inner.channel().ok()?.describe().ok()?;
         Some((found.id, found.name, found.depth, found.puts))
     }
-
-    fn _level_fd(this: &Bound<'_, Self>) -> PyResult<i32> {
-        let inner = Self::opened(this)?;
-        let channel = inner.channel()?;
-        Call::new(this.py()).run(|deadline| channel.level(deadline).map(|fd| fd.as_raw_fd()))
-    }
 }
 
 /// Holds a lasting name of any kind, and what is in it.
@@ -165,7 +200,7 @@ impl Keeper {
 
     #[getter]
     fn kind(&self, py: Python<'_>) -> PyResult<&'static str> {
-        Call::new(py).check(self.0.describe()).map(|found| found.sort.name())
+        Call::new(py).check(self.0.describe()).map(|found| found.kind)
     }
 
     /// Frees what the dead held.
@@ -200,119 +235,5 @@ impl Watch {
 
     fn take_changed(&mut self) -> Vec<u64> {
         self.0.take_changed()
-    }
-}
-
-#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
-pub struct Latest;
-
-#[pymethods]
-impl Latest {
-    #[new]
-    #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Channel::default()).add_subclass(Self)
-    }
-
-    #[pyo3(signature = (*, name = None, lasting = false, timeout = None))]
-    fn _create(
-        this: &Bound<'_, Self>,
-        name: Option<&str>,
-        lasting: bool,
-        timeout: Option<f64>,
-    ) -> PyResult<()> {
-        let latest = Call::timed(this.py(), true, timeout)?
-            .run(|deadline| raw::Latest::create(raw::Naming::new(name, lasting), deadline));
-        Channel::bind(this.as_super(), Inner::Latest(latest?))
-    }
-
-    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
-        let latest = Call::timed(this.py(), true, timeout)?
-            .run(|deadline| raw::Latest::open(name, deadline));
-        Channel::bind(this.as_super(), Inner::Latest(latest?))
-    }
-
-    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
-        let latest = tickets::redeem(this.py(), ticket, raw::Latest::attach);
-        Channel::bind(this.as_super(), Inner::Latest(latest?))
-    }
-
-    fn _version(this: &Bound<'_, Self>) -> PyResult<u64> {
-        Ok(kind!(Channel::opened(this.as_super())?, Latest).version())
-    }
-
-    /// Replace the value with a snapshot of `obj`, and return its version, counted from 1.
-    ///
-    /// Every tensor is copied, shared or not. It never waits for a reader, and its cost does not
-    /// grow with their number.
-    fn publish(this: &Bound<'_, Self>, obj: &Bound<'_, PyAny>) -> PyResult<u64> {
-        let (call, inner) = (Call::new(this.py()), Channel::opened(this.as_super())?);
-        // SAFETY: see `send`.
-        send(&call, obj, SendPolicy::DEFAULT, |draft, deadline| unsafe {
-            kind!(inner, Latest).publish(draft, deadline)
-        })
-    }
-
-    /// Wait for a version after `newer_than`, and return `(version, obj)`.
-    ///
-    /// The value stays as it is for as long as it is kept. Its arrays are read-only, and no other
-    /// reader sees a write to a CPU tensor. Raises `queue.Empty` after `timeout` seconds.
-    #[pyo3(signature = (newer_than = 0, timeout = None))]
-    fn get<'py>(
-        this: &Bound<'py, Self>,
-        newer_than: i64,
-        timeout: Option<f64>,
-    ) -> PyResult<(u64, Bound<'py, PyAny>)> {
-        let (call, inner) =
-            (Call::timed(this.py(), true, timeout)?, Channel::opened(this.as_super())?);
-        let (version, mut delivery) =
-            call.run(|deadline| kind!(inner, Latest).get(newer_than.max(0) as u64, deadline))?;
-        Ok((version, decode(&call, &mut delivery)?))
-    }
-}
-
-#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
-pub struct Event;
-
-#[pymethods]
-impl Event {
-    #[new]
-    #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Channel::default()).add_subclass(Self)
-    }
-
-    fn _create(this: &Bound<'_, Self>) -> PyResult<()> {
-        let event = Call::new(this.py()).run(raw::Event::create);
-        Channel::bind(this.as_super(), Inner::Event(event?))
-    }
-
-    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
-        let event = tickets::redeem(this.py(), ticket, raw::Event::attach);
-        Channel::bind(this.as_super(), Inner::Event(event?))
-    }
-
-    fn is_set(this: &Bound<'_, Self>) -> PyResult<bool> {
-        Ok(kind!(Channel::held(this.as_super())?, Event).is_set())
-    }
-
-    fn set(this: &Bound<'_, Self>) -> PyResult<()> {
-        Channel::held(this.as_super()).map(|inner| kind!(inner, Event).set())
-    }
-
-    fn clear(this: &Bound<'_, Self>) -> PyResult<()> {
-        Channel::held(this.as_super()).map(|inner| kind!(inner, Event).clear())
-    }
-
-    #[pyo3(signature = (timeout = None))]
-    fn wait(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<bool> {
-        let inner = Channel::held(this.as_super())?;
-        Call::timed(this.py(), true, timeout)?.run(|deadline| kind!(inner, Event).wait(deadline))
     }
 }

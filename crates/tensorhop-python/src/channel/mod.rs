@@ -1,11 +1,11 @@
 //! Queues, latest values, stores, services and frozen containers.
 
 pub mod base;
-pub mod calling;
+pub mod event;
 pub mod freezer;
 pub mod frozen;
+pub mod latest;
 pub mod queue;
 pub mod service;
-pub mod serving;
 pub mod status;
 pub mod store;

@@ -1,6 +1,7 @@
 //! The queue. `put` and `get` are written here, so that a message costs no Python frame.
 
 use std::cell::Cell;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -8,14 +9,13 @@ use std::time::Duration;
 use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
-use tensorhop::raw::{self, Failure, Naming, Options, Turn};
+use tensorhop::raw::{self, ChannelKind, Failure, Naming, QueueOptions, Turn};
 
 use super::base::{Channel, Inner, kind};
 use crate::arrays::policy::SendPolicy;
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
 use crate::runtime::call::Call;
-use crate::transport::tickets;
 
 #[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
 #[derive(Default)]
@@ -54,10 +54,6 @@ impl FromPyObject<'_, '_> for Truthy {
 }
 
 impl Queue {
-    fn bind(this: &Bound<'_, Self>, queue: PyResult<raw::Queue>) -> PyResult<()> {
-        Channel::bind(this.as_super(), Inner::Queue(queue?))
-    }
-
     #[inline]
     fn policy(&self, queue: &raw::Queue) -> SendPolicy {
         let policy = match (self.is_drop_in.load(Relaxed), queue.pins()) {
@@ -116,7 +112,7 @@ impl Queue {
         _args: &Bound<'_, PyAny>,
         _kwargs: Option<&Bound<'_, PyAny>>,
     ) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Channel::default()).add_subclass(Self::default())
+        Channel::unbound(Some(ChannelKind::Queue)).add_subclass(Self::default())
     }
 
     #[pyo3(signature = (maxsize, *, maxbytes = 0, name = None, lasting = false, timeout = None, drop_oldest = false, pin_memory = false, count_tasks = false))]
@@ -132,20 +128,8 @@ impl Queue {
         pin_memory: bool,
         count_tasks: bool,
     ) -> PyResult<()> {
-        let options = Options { maxsize, maxbytes, drop_oldest, pin_memory, count_tasks };
-        let (call, naming) = (Call::timed(this.py(), true, timeout)?, Naming::new(name, lasting));
-        Self::bind(this, call.run(|deadline| raw::Queue::create(options, naming, deadline)))
-    }
-
-    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
-        Self::bind(
-            this,
-            Call::timed(this.py(), true, timeout)?.run(|deadline| raw::Queue::open(name, deadline)),
-        )
-    }
-
-    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
-        Self::bind(this, tickets::redeem(this.py(), ticket, raw::Queue::attach))
+        let options = QueueOptions { maxsize, maxbytes, drop_oldest, pin_memory, count_tasks };
+        Channel::create(this.as_super(), Inner::Queue, options, Naming::new(name, lasting), timeout)
     }
 
     /// Has this handle send as `torch.multiprocessing` does.
@@ -195,7 +179,7 @@ impl Queue {
         if let Ok(inner) = Channel::held(this.as_super())
             && let Inner::Queue(queue) = &*inner
         {
-            queue.leave_line(&tries.lock().0);
+            queue.give_up_turn(&tries.lock().0);
         }
     }
 
@@ -258,6 +242,12 @@ impl Queue {
     #[getter]
     fn dropped(this: &Bound<'_, Self>) -> PyResult<u64> {
         Ok(kind!(Channel::held(this.as_super())?, Queue).dropped())
+    }
+
+    /// A descriptor that is readable while the queue has a message.
+    fn _level_fd(this: &Bound<'_, Self>) -> PyResult<i32> {
+        let inner = Channel::opened(this.as_super())?;
+        Ok(Call::new(this.py()).run(|deadline| kind!(inner, Queue).fd(deadline))?.as_raw_fd())
     }
 
     fn _shutdown(this: &Bound<'_, Self>, immediate: bool) -> PyResult<()> {

@@ -1,21 +1,23 @@
-//! The service. `call` is written here, so that it costs no Python frame.
+//! The service, its calls and its servers. `call` is written here, so that it costs no Python frame.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use tensorhop::Error;
-use tensorhop::raw::{self, Draft, Naming, ServiceOptions, View};
+use tensorhop::raw::{self, ChannelKind, Draft, Ending, Naming, ServiceOptions, View};
 
 use super::base::{Channel, Inner, kind};
-use super::calling::{Pending, Tracker, result_of};
 use super::queue::Tries;
-use super::serving::Server;
 use crate::arrays::policy::SendPolicy;
+use crate::codec::decode::{self, decode};
+use crate::codec::delivery::Delivery;
 use crate::codec::sending::send;
-use crate::runtime::call::Call;
-use crate::transport::tickets;
+use crate::runtime::call::{Call, hooks};
 
 #[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
 pub struct Service {
@@ -32,10 +34,6 @@ fn pipe_bytes(draft: &Draft<'_>) -> u64 {
 }
 
 impl Service {
-    fn bind(this: &Bound<'_, Self>, service: PyResult<raw::Service>) -> PyResult<()> {
-        Channel::bind(this.as_super(), Inner::Service(service?))
-    }
-
     /// Makes a call, and takes its waits off the timeout. `explain` sees the errors of those.
     #[inline]
     fn begin(
@@ -71,7 +69,7 @@ impl Service {
         _kwargs: Option<&Bound<'_, PyAny>>,
     ) -> PyClassInitializer<Self> {
         let this = Self { policy: SendPolicy::DEFAULT.into(), last_pipe_bytes: 0.into() };
-        PyClassInitializer::from(Channel::default()).add_subclass(this)
+        Channel::unbound(Some(ChannelKind::Service)).add_subclass(this)
     }
 
     #[pyo3(signature = (*, maxsize = 0, retries = 0, pin_memory = false, name = None, lasting = false, timeout = None))]
@@ -84,19 +82,14 @@ impl Service {
         lasting: bool,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let (options, naming) =
-            (ServiceOptions { maxsize, retries, pin_memory }, Naming::new(name, lasting));
-        let call = Call::timed(this.py(), true, timeout)?;
-        Self::bind(this, call.run(|deadline| raw::Service::create(options, naming, deadline)))
-    }
-
-    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
-        let call = Call::timed(this.py(), true, timeout)?;
-        Self::bind(this, call.run(|deadline| raw::Service::open(name, deadline)))
-    }
-
-    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
-        Self::bind(this, tickets::redeem(this.py(), ticket, raw::Service::attach))
+        let options = ServiceOptions { maxsize, retries, pin_memory };
+        Channel::create(
+            this.as_super(),
+            Inner::Service,
+            options,
+            Naming::new(name, lasting),
+            timeout,
+        )
     }
 
     /// Has this handle send its requests under `policy`, with `code` as in `SendPolicy::code`.
@@ -183,5 +176,163 @@ impl Service {
     fn _shutdown(this: &Bound<'_, Self>, immediate: bool) -> PyResult<()> {
         let inner = Channel::opened(this.as_super())?;
         Call::new(this.py()).run(|deadline| kind!(inner, Service).shut_down(immediate, deadline))
+    }
+}
+
+/// The reply that a call has ended in, or else its error.
+#[inline]
+fn result_of<'py>(
+    call: &Call<'py>,
+    pending: &raw::Pending,
+    ending: Ending,
+) -> PyResult<Bound<'py, PyAny>> {
+    match ending {
+        Ending::Replied(mut reply) => decode(call, &mut reply),
+        Ending::Raised(mut account) => Err(PyErr::from_value(
+            hooks(call.py)?.call_method1("remote_error", (decode(call, &mut account)?,))?,
+        )),
+        Ending::Died(pid) => call.check(Err(pending.death(pid))),
+    }
+}
+
+#[pyclass(frozen, module = "tensorhop._native")]
+pub struct Pending(Arc<raw::Pending>);
+
+#[pymethods]
+impl Pending {
+    fn is_running(&self) -> bool {
+        self.0.is_running()
+    }
+
+    /// No server starts it once this many seconds have passed.
+    fn expire_in(&self, seconds: f64) {
+        self.0.expire_in(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX));
+    }
+
+    /// Ends it unless a server has started it. Says whether none has.
+    fn withdraw(&self) -> bool {
+        self.0.withdraw()
+    }
+
+    /// Ends it, started or not. False if it has ended already.
+    fn abandon(&self) -> bool {
+        self.0.abandon()
+    }
+
+    /// For one that has ended: its reply, or else it raises its error.
+    fn result<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let call = Call::new(py);
+        result_of(&call, &self.0, call.check(self.0.ending())?)
+    }
+
+    /// The same, unopened; or the pid of its server, if that has died.
+    fn ending(&self, py: Python<'_>) -> PyResult<(Option<Delivery>, Option<u32>)> {
+        Ok(match Call::new(py).check(self.0.ending())? {
+            Ending::Replied(reply) | Ending::Raised(reply) => (Some(Delivery(reply)), None),
+            Ending::Died(pid) => (None, Some(pid)),
+        })
+    }
+}
+
+/// Each call that it follows has a tag, which is any object.
+#[pyclass(frozen, module = "tensorhop._native")]
+pub struct Tracker(raw::Tracker<Py<PyAny>>);
+
+#[pymethods]
+impl Tracker {
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.0.visit_tags(|tag| visit.call(tag))
+    }
+
+    fn __clear__(&self) {
+        self.clear();
+    }
+
+    fn clear(&self) {
+        self.0.clear();
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.fd()
+    }
+
+    fn wake(&self) {
+        self.0.wake();
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.count()
+    }
+
+    fn add(&self, call: &Pending, tag: Py<PyAny>) {
+        self.0.add(&call.0, tag);
+    }
+
+    /// Its tag, or `None` if it was no longer followed.
+    fn remove(&self, call: &Pending) -> Option<Py<PyAny>> {
+        self.0.remove(&call.0)
+    }
+
+    fn withdraw_all(&self) -> Vec<Py<PyAny>> {
+        self.0.withdraw_all()
+    }
+
+    /// The tags of the calls that have ended.
+    fn ended(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        Call::new(py).run(|deadline| self.0.ended(deadline))
+    }
+}
+
+/// One server. Its loop is in Python.
+#[pyclass(module = "tensorhop._native")]
+pub struct Server {
+    inner: Option<raw::Server>,
+    policy: SendPolicy,
+}
+
+impl Server {
+    fn inner(&mut self) -> PyResult<&mut raw::Server> {
+        self.inner.as_mut().ok_or_else(|| PyValueError::new_err("this server has left"))
+    }
+}
+
+#[pymethods]
+impl Server {
+    /// Delivers the last batch, starts the next, and returns its size: 0 after a shutdown.
+    #[pyo3(signature = (most = 1, max_wait = 0.0))]
+    fn take(&mut self, py: Python<'_>, most: usize, max_wait: f64) -> PyResult<usize> {
+        let (server, max_wait) =
+            (self.inner()?, Duration::try_from_secs_f64(max_wait).unwrap_or(Duration::MAX));
+        Call::new(py).run(|deadline| server.take(most, max_wait, deadline))
+    }
+
+    /// A request of the batch. An error after which another try might work is marked, as by `receive`.
+    #[pyo3(signature = (index = 0))]
+    fn open<'py>(&mut self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (call, server) = (Call::new(py), self.inner()?);
+        let contents = call.run(|deadline| server.open(index, deadline));
+        let request = contents.and_then(|it| decode::build(&call, it));
+        let request = request.map_err(|error| call.mark_if_passing(error))?;
+        call.check(server.close(index)).map(|()| request)
+    }
+
+    /// Gives a call of the batch its reply, or with `has_failed` an account of its failure.
+    #[pyo3(signature = (index, obj, has_failed = false))]
+    fn answer(&mut self, index: usize, obj: &Bound<'_, PyAny>, has_failed: bool) -> PyResult<()> {
+        let (policy, server) = (self.policy, RefCell::new(self.inner()?));
+        // SAFETY: see `send`.
+        send(&Call::new(obj.py()), obj, policy, |draft, deadline| unsafe {
+            server.borrow_mut().answer(index, draft, has_failed, deadline)
+        })
+    }
+
+    fn deliver(&mut self, py: Python<'_>) -> PyResult<()> {
+        let server = self.inner()?;
+        Call::new(py).run(|deadline| server.deliver(deadline))
+    }
+
+    /// Stops serving. The calls that it has not delivered are dealt with as if it had died.
+    fn leave(&mut self) {
+        self.inner = None;
     }
 }

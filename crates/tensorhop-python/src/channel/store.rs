@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use tensorhop::Error;
-use tensorhop::raw::{self, Naming, Reader, StoreOptions, Stored};
+use tensorhop::raw::{self, ChannelKind, Naming, Reader, StoreOptions, Stored};
 
 use super::base::{Channel, Inner, kind};
 use crate::arrays::policy::SendPolicy;
@@ -13,7 +13,6 @@ use crate::codec::decode;
 use crate::codec::keys::{self, Key};
 use crate::codec::sending::send;
 use crate::runtime::call::Call;
-use crate::transport::tickets;
 
 #[pyclass(frozen, subclass, extends = Channel, mapping, module = "tensorhop._native")]
 pub struct Store;
@@ -57,10 +56,6 @@ fn open<'py>(call: &Call<'py>, stored: &Stored) -> PyResult<Bound<'py, PyAny>> {
 }
 
 impl Store {
-    fn bind(this: &Bound<'_, Self>, store: PyResult<raw::Store>) -> PyResult<()> {
-        Channel::bind(this.as_super(), Inner::Store(store?))
-    }
-
     #[inline]
     fn run<T>(
         this: &Bound<'_, Self>,
@@ -97,7 +92,7 @@ impl Store {
         _args: &Bound<'_, PyAny>,
         _kwargs: Option<&Bound<'_, PyAny>>,
     ) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Channel::default()).add_subclass(Self)
+        Channel::unbound(Some(ChannelKind::Store)).add_subclass(Self)
     }
 
     #[pyo3(signature = (*, maxbytes, evicts, name = None, lasting = false, timeout = None))]
@@ -109,18 +104,8 @@ impl Store {
         lasting: bool,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let (options, naming) = (StoreOptions { maxbytes, evicts }, Naming::new(name, lasting));
-        let call = Call::timed(this.py(), true, timeout)?;
-        Self::bind(this, call.run(|deadline| raw::Store::create(options, naming, deadline)))
-    }
-
-    fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
-        let call = Call::timed(this.py(), true, timeout)?;
-        Self::bind(this, call.run(|deadline| raw::Store::open(name, deadline)))
-    }
-
-    fn _redeem(this: &Bound<'_, Self>, ticket: &[u8]) -> PyResult<()> {
-        Self::bind(this, tickets::redeem(this.py(), ticket, raw::Store::attach))
+        let options = StoreOptions { maxbytes, evicts };
+        Channel::create(this.as_super(), Inner::Store, options, Naming::new(name, lasting), timeout)
     }
 
     /// What its values count for, and the limit on that.

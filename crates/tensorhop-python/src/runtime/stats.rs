@@ -34,7 +34,7 @@ fn heap(heap: HeapCensus) -> Heap {
     let channel = |c: ChannelCensus| {
         (
             c.id,
-            c.sort.name(),
+            c.kind,
             c.name,
             c.depth,
             c.maxsize,

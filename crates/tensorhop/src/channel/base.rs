@@ -2,16 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use super::queue::limits::Note;
-use super::queue::readiness::{Level, LevelState};
-use super::waiting::{Target, Waiter};
 use super::watch::{Watch, Watchers};
-use crate::cuda::lease::Backlog;
 use crate::deadline::Deadline;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Side};
 use crate::heap::kind::{HAS_LABEL, Kind, OWNS_LIST};
 use crate::heap::layout::HoldList;
@@ -21,12 +16,58 @@ use crate::heap::{Heap, Hold, registry};
 use crate::link::names::Offer;
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;
-use crate::sys::fork::Gate;
+use crate::waiting::{Target, Waiter};
 
 pub(crate) const QUEUE: Kind = Kind::new(11, OWNS_LIST | HAS_LABEL);
 pub(crate) const LATEST: Kind = Kind::new(12, OWNS_LIST | HAS_LABEL);
 pub(crate) const STORE: Kind = Kind::new(22, OWNS_LIST | HAS_LABEL);
 pub(crate) const SERVICE: Kind = Kind::new(25, OWNS_LIST | HAS_LABEL);
+
+/// The kinds of channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum ChannelKind {
+    Queue,
+    Latest,
+    Store,
+    Service,
+}
+
+impl ChannelKind {
+    pub(crate) fn of(block: Kind) -> Result<Self> {
+        let found = [Self::Queue, Self::Latest, Self::Store, Self::Service];
+        let found = found.into_iter().find(|kind| kind.block() == block);
+        found.ok_or(Error::Corrupt("a block is of the wrong kind"))
+    }
+
+    fn block(self) -> Kind {
+        [QUEUE, LATEST, STORE, SERVICE][self as usize]
+    }
+
+    /// What `tensorhop top` and `stats` call it.
+    pub fn name(self) -> &'static str {
+        ["queue", "latest", "store", "service"][self as usize]
+    }
+}
+
+/// What one kind of channel supplies. [`Open`](crate::raw::Open) builds its constructors from that.
+pub trait ChannelType: Sized {
+    /// Its kind.
+    const KIND: ChannelKind;
+    /// What its maker chooses.
+    type Options: Copy;
+
+    /// Refuses options that make no sense together.
+    fn check(_options: Self::Options) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes a channel that has no name yet, in this process's home heap.
+    fn make(options: Self::Options, deadline: &Deadline<'_>) -> Result<Channel>;
+
+    /// A handle on a channel of this kind.
+    fn new(channel: Channel) -> Result<Self>;
+}
 
 /// Senders and receivers each spin on a cache line that only the other side's progress changes.
 #[repr(C, align(64))]
@@ -45,9 +86,6 @@ pub(crate) struct State {
     pub(crate) room: CacheLine<Signal>,
     /// Announces that a queue with a limit has fallen to half of it.
     pub(crate) running_low: CacheLine<Signal>,
-    pub(crate) note: CacheLine<Note>,
-    pub(crate) unfinished: U64,
-    pub(crate) all_done: Signal,
 }
 
 #[repr(C)]
@@ -64,9 +102,7 @@ pub(crate) struct Counters {
 pub(crate) struct Settings {
     pub(crate) maxbytes: U64,
     pub(crate) maxsize: U32,
-    pub(crate) flags: U32,
     pub(crate) is_shut_down: U32,
-    level: LevelState,
     watchers: Watchers,
 }
 
@@ -80,11 +116,7 @@ pub struct Channel {
     /// Whether it was found by its name.
     pub(super) was_joined: bool,
     hold: Hold,
-    level: OnceLock<Level>,
     waiters: [Waiter; 2],
-    pub(super) reply_waiter: Waiter,
-    /// Of the tensors taken through this handle, if the channel has a limit on bytes.
-    pub(super) backlog: Arc<Backlog>,
 }
 
 /// Which of a channel's signals a call waits on.
@@ -92,47 +124,27 @@ pub struct Channel {
 pub(crate) enum Awaiting {
     Arrival,
     Room,
-    AllDone,
-}
-
-pub(super) fn describe(kind: Kind) -> &'static str {
-    match kind {
-        QUEUE => "a Queue",
-        LATEST => "a Latest",
-        STORE => "a Store",
-        _ => "a Service",
-    }
 }
 
 impl Channel {
-    /// Makes one in the home heap, with no name. Its body is a `T` of zeros, which starts with a `State`.
-    pub(super) fn make<T>(kind: Kind, deadline: &Deadline<'_>) -> Result<Self> {
-        let hold = registry::home_to_share()?.allocate_zeroed::<T>(kind, deadline)?;
-        let channel = Self::attach(hold, kind)?;
-        let in_list = offset_of!(State, messages.len);
+    /// Makes one in the home heap. Its body is a `T` of zeros, which starts with a `State`.
+    pub(super) fn make<T>(kind: ChannelKind, deadline: &Deadline<'_>) -> Result<Self> {
+        let hold = registry::home_to_share()?.allocate_zeroed::<T>(kind.block(), deadline)?;
+        let (channel, in_list) = (Self::attach(hold, kind)?, offset_of!(State, messages.len));
         let (noun, item_noun, count_at) = match kind {
-            QUEUE => ("queue", "messages", in_list),
-            LATEST => ("latest value", "messages", in_list),
-            STORE => ("store", "values", offset_of!(State, counters.0.values)),
-            _ => ("service", "calls", in_list),
+            ChannelKind::Queue => ("queue", "messages", in_list),
+            ChannelKind::Latest => ("latest value", "messages", in_list),
+            ChannelKind::Store => ("store", "values", offset_of!(State, counters.0.values)),
+            ChannelKind::Service => ("service", "calls", in_list),
         };
         channel.state().label.init(noun, item_noun, count_at);
         Ok(channel)
     }
 
-    pub(crate) fn attach(hold: Hold, kind: Kind) -> Result<Self> {
-        hold.heap().set_shrinker(super::reclaim::in_all_channels);
-        hold.body::<State>(kind)?;
+    pub(super) fn attach(hold: Hold, kind: ChannelKind) -> Result<Self> {
+        hold.body::<State>(kind.block())?;
         hold.heap().at::<State>(hold.offset())?;
-        Ok(Self {
-            offer: None,
-            was_joined: false,
-            hold,
-            level: OnceLock::new(),
-            waiters: Default::default(),
-            reply_waiter: Waiter::default(),
-            backlog: Arc::default(),
-        })
+        Ok(Self { offer: None, was_joined: false, hold, waiters: Default::default() })
     }
 
     /// Tells `tensorhop top` what it belongs to, unless another made it. A long text is cut short.
@@ -170,64 +182,30 @@ impl Channel {
         deadline: &Deadline<'_>,
         attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (signal, side, operation) = match on {
-            Awaiting::Arrival => (&self.state().arrivals.0, 0, Operation::Get),
-            Awaiting::Room => (&self.state().room.0, 1, Operation::Put),
-            Awaiting::AllDone => (&self.state().all_done, 1, Operation::Join),
+        let State { arrivals, room, running_low, .. } = self.state();
+        let (signal, operation, running_low) = match on {
+            Awaiting::Arrival => (&arrivals.0, Operation::Get, None),
+            Awaiting::Room => (&room.0, Operation::Put, Some(&running_low.0)),
         };
-        let running_low = matches!(on, Awaiting::Room).then(|| &self.state().running_low.0);
-        let target = Target {
-            heap: self.heap(),
-            signal,
-            shown: (operation, self.hold.index()),
-            running_low,
-        };
-        self.waiters[side].until(&target, deadline, attempt)
+        let target = Target { running_low, ..Target::new(&self.hold, signal, operation) };
+        self.waiters[on as usize].until(&target, deadline, attempt)
     }
 
-    fn obtain_level(&self, deadline: &Deadline<'_>) -> Result<&Level> {
-        if let Some(level) = self.level.get() {
-            return Ok(level);
-        }
-        let level = Level::obtain(&self.hold, deadline)?;
-        let _gate = Gate::enter();
-        Ok(self.level.get_or_init(|| level))
-    }
-
-    /// Begins a change, having first fetched the level if anybody uses it.
+    /// Begins a change.
     #[inline]
     pub(crate) fn begin(&self, side: Side, deadline: &Deadline<'_>) -> Result<ListTxn<'_>> {
-        loop {
-            let txn = self.hold.begin_list(side, deadline)?;
-            if self.settings().level.is_wanted.get() == 0 || self.level.get().is_some() {
-                return Ok(txn);
-            }
-            drop(txn);
-            self.obtain_level(deadline)?;
-        }
+        self.hold.begin_list(side, deadline)
     }
 
-    /// Ends a committed change, and tells those who wait on a descriptor.
+    /// Ends a committed change, and tells the event loops that await one.
     #[inline]
     pub(crate) fn finish(&self, txn: ListTxn<'_>) {
-        let settings = self.settings();
-        if let Some(level) = self.level.get() {
-            level.set(&settings.level, txn.list.len.get() != 0);
-        }
-        let is_awaited = settings.watchers.ever.get() != 0;
+        let watchers = &self.settings().watchers;
+        let is_awaited = watchers.ever.get() != 0;
         drop(txn);
         if is_awaited {
-            settings.watchers.wake(self.heap());
+            watchers.wake(self.heap());
         }
-    }
-
-    /// A descriptor that is readable exactly while the queue has a message.
-    pub fn level(&self, deadline: &Deadline<'_>) -> Result<BorrowedFd<'_>> {
-        let (level, state) = (self.obtain_level(deadline)?, &self.settings().level);
-        let txn = self.hold.begin_list(Side::Removing, deadline)?;
-        state.is_wanted.init(1);
-        level.set(state, txn.list.len.get() != 0);
-        level.fd()
     }
 
     /// Has `watch` report the next change under `key`. Try the operation once more before waiting.

@@ -2,14 +2,12 @@
 //! own, so publishing is one step however many read, and no version changes under its reader.
 #![allow(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::base::{Awaiting, Channel, LATEST, State};
-use super::naming::Naming;
+use super::base::{Awaiting, Channel, ChannelKind, ChannelType, State};
 use crate::cuda;
-use crate::deadline::{Deadline, SLICE};
+use crate::deadline::{Backoff, Deadline, SLICE};
 use crate::error::{Error, Result};
-use crate::heap::Hold;
 use crate::heap::holds::list::Side;
 use crate::heap::layout::BlockId;
 use crate::message::header::Header;
@@ -20,23 +18,20 @@ use crate::shm::txn::Wait;
 /// The newest of a series of messages in any form.
 pub struct Latest(pub Channel);
 
+impl ChannelType for Latest {
+    const KIND: ChannelKind = ChannelKind::Latest;
+    type Options = ();
+
+    fn make((): (), deadline: &Deadline<'_>) -> Result<Channel> {
+        Channel::make::<State>(Self::KIND, deadline)
+    }
+
+    fn new(channel: Channel) -> Result<Self> {
+        Ok(Self(channel))
+    }
+}
+
 impl Latest {
-    /// Makes one in this process's home heap.
-    pub fn create(naming: Naming<'_>, deadline: &Deadline<'_>) -> Result<Self> {
-        let make = || Channel::make::<State>(LATEST, deadline);
-        Channel::named(LATEST, naming, make, deadline).map(Self)
-    }
-
-    /// Joins the one that has this name.
-    pub fn open(name: &str, deadline: &Deadline<'_>) -> Result<Self> {
-        Channel::open(LATEST, name, deadline).map(Self)
-    }
-
-    /// The one that a redeemed ticket holds.
-    pub fn attach(hold: Hold) -> Result<Self> {
-        Channel::attach(hold, LATEST).map(Self)
-    }
-
     /// The newest version; 0 before the first.
     pub fn version(&self) -> u64 {
         self.0.state().messages.appended.get()
@@ -67,11 +62,11 @@ impl Latest {
         let heap = self.0.heap();
         cuda::upkeep::during_call();
         heap.watch_if_large();
-        let mut stalled_since = None;
+        let mut backoff = Backoff::default();
         let attempt = || {
             // An undone step only ever takes a version away, so none is missed without the lock.
             while self.version() > newer_than {
-                let txn = self.0.hold().begin_list(Side::Removing, deadline)?;
+                let txn = self.0.begin(Side::Removing, deadline)?;
                 let Some(record) = txn.first()?.filter(|_| self.version() > newer_than) else {
                     break;
                 };
@@ -94,8 +89,7 @@ impl Latest {
                     // It has been replaced.
                     Ok(None) => {}
                     Err(Error::Stalled) => {
-                        let since = stalled_since.get_or_insert_with(Instant::now);
-                        if !deadline.back_off(since.elapsed())? && since.elapsed() > SLICE {
+                        if !backoff.sleep(deadline)? && backoff.waited() > SLICE {
                             return Err(Error::Stalled);
                         }
                     }

@@ -3,10 +3,9 @@
 pub(crate) mod api;
 pub(crate) mod base;
 pub(crate) mod latest;
-pub(crate) mod naming;
+pub(crate) mod open;
 pub(crate) mod queue;
 pub(crate) mod reclaim;
 pub(crate) mod service;
 pub(crate) mod store;
-pub(crate) mod waiting;
 pub(crate) mod watch;

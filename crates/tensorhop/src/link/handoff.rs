@@ -11,16 +11,17 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::ticket::{Keeper, Ticket};
-use crate::deadline::{Deadline, SLICE};
+use crate::deadline::{Backoff, Deadline, SLICE};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Hold, joined, registry};
 use crate::message::header::Header;
 use crate::message::open::{Audience, Contents, Delivery};
 use crate::message::seal::{self, Draft, SealOptions};
 use crate::sys::pipes;
+use crate::waiting::Sleeper;
 
 /// Nothing announces that a pipe has been emptied, so the writer looks this often at first.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -66,8 +67,8 @@ impl Handoff {
 
     /// Waits after the start has been written to `fd`. False if the rest must be written too.
     pub fn await_claim(&self, fd: BorrowedFd<'_>, deadline: &Deadline<'_>) -> Result<bool> {
-        let (began, claims) = (Instant::now(), self.ticket.claims(&self.heap));
-        let mut has_slept = false;
+        let (claims, mut sleeper) = (self.ticket.claims(&self.heap), Sleeper::unshown(&self.heap));
+        let (mut backoff, mut has_slept) = (Backoff::between(SHORTEST_SLEEP, SLICE), false);
         loop {
             let stamp = claims.stamp();
             if !self.ticket.is_good(&self.heap, deadline)? {
@@ -77,8 +78,7 @@ impl Handoff {
             if std::mem::replace(&mut has_slept, true) && !pipes::has_unread(fd) {
                 return self.withdraw(deadline).map(|was_withdrawn| !was_withdrawn);
             }
-            let sleep = (began.elapsed() / 8).clamp(SHORTEST_SLEEP, SLICE);
-            deadline.pause(|| claims.sleep(stamp, sleep))?;
+            deadline.pause(|| sleeper.sleep(backoff.next_pause(), |it| claims.sleep(stamp, it)))?;
         }
     }
 

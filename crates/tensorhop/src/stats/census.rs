@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
-use crate::channel::base::{Channel, LATEST, QUEUE, SERVICE, STORE, State};
+use crate::channel::base::{Channel, ChannelKind, State};
 use crate::channel::reclaim;
 use crate::channel::service::layout::ServiceState;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::joined;
 use crate::heap::kind::{HAS_LABEL, Kind, OWNS_TICKETS};
 use crate::heap::layout::{Block, Ending, IS_MEMBER, Taken, WaitRecord};
@@ -22,22 +22,6 @@ use crate::heap::usage::{Held, Summary, device_bytes, held_by_owner, short_id};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::U64;
 use crate::sys;
-
-/// What a census calls a thing that it lists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sort {
-    Latest,
-    Queue,
-    Store,
-    Service,
-    Frozen,
-}
-
-impl Sort {
-    pub fn name(self) -> &'static str {
-        ["latest", "queue", "store", "service", "frozen"][self as usize]
-    }
-}
 
 #[derive(Debug)]
 pub struct ProcessCensus {
@@ -75,7 +59,8 @@ pub struct EndingCensus {
 #[derive(Debug)]
 pub struct ChannelCensus {
     pub id: u32,
-    pub sort: Sort,
+    /// A [`ChannelKind::name`], or "frozen".
+    pub kind: &'static str,
     /// For a service: its callers, its servers, and the calls that those are running.
     pub attendance: Option<[u64; 3]>,
     pub name: Option<String>,
@@ -147,26 +132,21 @@ impl ChannelCensus {
         let block = tables.block(id)?;
         let State { messages, label, origin, counters, settings, .. } = tables.body(block)?;
         let (counters, settings) = (&counters.0, &settings.0);
-        let sort = match block.kind() {
-            QUEUE => Sort::Queue,
-            LATEST => Sort::Latest,
-            STORE => Sort::Store,
-            SERVICE => Sort::Service,
-            _ => return Err(Error::Corrupt("a block is not a channel")),
-        };
-        let roster = tables.body::<ServiceState>(block).ok().filter(|_| sort == Sort::Service);
+        let kind = ChannelKind::of(block.kind())?;
+        let roster =
+            tables.body::<ServiceState>(block).ok().filter(|_| kind == ChannelKind::Service);
         let attendance = roster.map(|ServiceState { roster, .. }| {
             let servers = || roster.servers.taken(tables);
-            let running = servers().map(|post| u64::from(post.calls.get())).sum();
+            let running = servers().map(|slot| u64::from(slot.calls.get())).sum();
             [roster.callers.taken(tables).count() as u64, servers().count() as u64, running]
         });
-        let (depth, puts) = match sort {
-            Sort::Store => (counters.values.get(), counters.puts.get()),
+        let (depth, puts) = match kind {
+            ChannelKind::Store => (counters.values.get(), counters.puts.get()),
             _ => (messages.len.get(), messages.appended.get()),
         };
         Ok(Self {
             id: short_id(id),
-            sort,
+            kind: kind.name(),
             attendance,
             name: label.name(),
             origin: U64::load_text(origin),
@@ -183,7 +163,7 @@ impl ChannelCensus {
     fn of_frozen(index: u32, block: &Block) -> Option<Self> {
         Summary::of(block).map(|(items, bytes)| Self {
             id: short_id(index),
-            sort: Sort::Frozen,
+            kind: "frozen",
             attendance: None,
             name: None,
             origin: String::new(),

@@ -4,7 +4,6 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::bare::of_kind;
-use crate::channel::waiting::{Target, Waiter};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::Kind;
@@ -12,6 +11,7 @@ use crate::heap::members::status::Operation;
 use crate::heap::{Hold, registry};
 use crate::shm::fields::{Shared, U64};
 use crate::shm::signal::Signal;
+use crate::waiting::{Target, Waiter};
 
 const EVENT: Kind = Kind::new(14, 0);
 
@@ -73,12 +73,7 @@ impl Event {
     pub fn wait(&self, deadline: &Deadline<'_>) -> Result<bool> {
         let Flag { word, was_set } = self.flag();
         let before = word.0.load(Acquire) & !1;
-        let target = Target {
-            heap: self.hold.heap(),
-            signal: was_set,
-            shown: (Operation::Event, self.hold.index()),
-            running_low: None,
-        };
+        let target = Target::new(&self.hold, was_set, Operation::Event);
         let has_changed = || Ok((word.0.load(Acquire) != before).then_some(()));
         Ok(self.waiter.until(&target, deadline, has_changed)?.is_some())
     }

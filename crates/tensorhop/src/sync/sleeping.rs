@@ -7,16 +7,13 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::Hold;
-use crate::heap::members::status::{Operation, ShownWait};
+use crate::heap::members::status::Operation;
 use crate::shm::signal::Signal;
 use crate::sys;
-
-/// The sleep of a process that has CUDA memory to give back as soon as its streams allow.
-const SHORT_SLEEP: Duration = Duration::from_millis(2);
+use crate::waiting::Sleeper;
 
 /// Calls `attempt` until it gives something, or the time is up. What it gives is always returned:
 /// signal handlers run only after an attempt that failed.
@@ -27,13 +24,10 @@ pub(super) fn until<T: Send>(
     deadline: &Deadline<'_>,
     attempt: impl Fn() -> Result<Option<T>> + Sync,
 ) -> Result<Option<T>> {
-    let (heap, mut shown) = (hold.heap(), None);
+    let mut sleeper = Sleeper::on(hold, operation);
     while let Some(slice) = deadline.slice() {
-        shown.get_or_insert_with(|| ShownWait::new(&**heap, operation, hold.index()));
-        let outcome = deadline.detach(|| {
+        let compete = |slice: Duration| {
             let (began, mut slept_on) = (Instant::now(), None);
-            heap.before_sleep();
-            let slice = if cuda::upkeep::before_sleep() { slice.min(SHORT_SLEEP) } else { slice };
             loop {
                 let stamp = signal.listen();
                 let (outcome, left) = (attempt(), slice.saturating_sub(began.elapsed()));
@@ -44,16 +38,14 @@ pub(super) fn until<T: Send>(
                 signal.sleep_listening(stamp, left);
                 slept_on = Some(stamp);
             }
-        });
+        };
+        let outcome = deadline.detach(|| sleeper.sleep(slice, compete));
         if !matches!(outcome, Ok(None)) {
             return outcome;
         }
         deadline.check_signals()?;
     }
-    if let Some(shown) = shown {
-        shown.time_out();
-    }
-    Ok(None)
+    Ok(sleeper.time_out())
 }
 
 /// Allows a look for the dead, which costs system calls, once in each tick of the coarse clock.

@@ -20,6 +20,7 @@ pub(crate) mod pages;
 pub(crate) mod pipes;
 pub(crate) mod probe_child;
 pub(crate) mod socket;
+pub(crate) mod spin;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

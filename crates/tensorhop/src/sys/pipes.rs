@@ -1,13 +1,14 @@
 //! What one end of a pipe, or of a Unix socket, can learn about the other.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::{AddressFamily, SendFlags, SocketType, sockopt};
+
+use super::spin::Spinner;
 
 /// More bytes than this cannot be written until somebody reads. `None` for any other descriptor, and
 /// for one whose writes would give up instead of waiting.
@@ -45,24 +46,15 @@ pub(crate) fn has_unread(fd: BorrowedFd<'_>) -> bool {
     unread > 0 && !matches!(poll(&mut watched, Some(&Default::default())), Ok(1..))
 }
 
-/// Watches for something to read, for a moment, as long as that has lately paid on this thread. A
-/// process that goes to sleep at once takes several times as long to answer.
+/// Spins until there is something to read, if that has lately paid on this thread.
 pub fn spin_until_readable(fd: BorrowedFd<'_>) {
-    const LONGEST_SPIN: Duration = Duration::from_micros(120);
-    // After this many failed spins in a row, only one wait in `RETRY_EVERY` spins.
-    const TOLERATED_FAILURES: u32 = 3;
-    const RETRY_EVERY: u32 = 32;
-    thread_local!(static FAILURES: Cell<u32> = const { Cell::new(0) });
+    thread_local!(static SPINNER: Spinner = Spinner::default());
     let is_readable =
         || poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Default::default())) != Ok(0);
-    let failures = FAILURES.get();
-    let may_spin = failures < TOLERATED_FAILURES || failures.is_multiple_of(RETRY_EVERY);
-    if may_spin && is_readable() {
-        return;
-    }
-    let (began, mut has_paid) = (Instant::now(), false);
-    while may_spin && !has_paid && began.elapsed() < LONGEST_SPIN {
-        has_paid = is_readable();
-    }
-    FAILURES.set(if has_paid { 0 } else { failures.wrapping_add(1) });
+    SPINNER.with(|spinner| {
+        // What was there already says nothing about whether spinning pays.
+        if !(spinner.will_spin() && is_readable()) {
+            spinner.spin(Duration::MAX, is_readable);
+        }
+    });
 }

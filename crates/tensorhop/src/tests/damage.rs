@@ -169,7 +169,7 @@ fn lists_that_go_round_in_circles_are_reported() {
     isolated(|| {
         let (heap, queue) = (home(), queue());
         [1, 2].iter().for_each(|&id| queue.put(&attached(id), NOW).unwrap());
-        let first = queue.0.0.state().messages.first.get();
+        let first = queue.0.channel.state().messages.first.get();
         heap.hold(first).unwrap().next.init(first);
         assert_eq!(queue.get_many(9, NOW).unwrap().len(), 1);
         assert!(matches!(queue.get(NOW), Err(Error::Corrupt(_))));

@@ -13,7 +13,7 @@ use crate::heap::layout::{MAX_MEMBERS, Taken, arena_of_block};
 use crate::heap::members::membership::IMMORTAL;
 use crate::heap::{BATCH, Heap, LARGE};
 use crate::message::header::MESSAGE;
-use crate::raw::{self, Delivery, Failure, Keeper, Options, Ticket};
+use crate::raw::{self, Delivery, Failure, Keeper, Open, QueueOptions, Ticket};
 use crate::sys::mapping::page_size;
 use crate::{Error, Latest, Queue, Tensor, Value};
 
@@ -246,8 +246,8 @@ fn getting_more_than_a_batch() {
         let (queue, count) = (queue(), BATCH as i64 + 3);
         (1..=count).for_each(|id| queue.put(&message(id, []), NOW).unwrap());
         let has_finished = trial.victim(|| {
-            let same = raw::Queue::attach(queue.0.0.hold().clone()).unwrap();
-            trial.arm_once(move || same.0.state().messages.len.get() <= 4);
+            let same = raw::Queue::attach(queue.0.channel.hold().clone()).unwrap();
+            trial.arm_once(move || same.channel.state().messages.len.get() <= 4);
             let taken = queue.0.take(BATCH + 2, &forever()).unwrap();
             assert!(taken.iter().map(|it| it.header.sequence).eq(1..=BATCH as u64 + 2));
             std::mem::forget(taken);
@@ -283,7 +283,7 @@ fn putting_back_after_a_failed_open() {
 #[test]
 fn finishing_a_task_and_shutting_down() {
     at_every_point(|trial| {
-        let options = Options { count_tasks: true, ..Options::default() };
+        let options = QueueOptions { count_tasks: true, ..QueueOptions::default() };
         let queue = Queue(raw::Queue::create(options, raw::Naming::None, &forever()).unwrap());
         let queue = filled(queue, [1, 2, 3].map(inline));
         queue.get(NOW).unwrap();

@@ -15,7 +15,7 @@ use crate::heap::audit::Tally;
 use crate::heap::holds::list::Side;
 use crate::heap::kind::Kind;
 use crate::heap::layout::MAX_MEMBERS;
-use crate::raw::{self, Channel, Failure, HeapCensus, Options};
+use crate::raw::{self, Channel, Failure, HeapCensus, Open, QueueOptions};
 use crate::{Error, Latest, Queue, Result};
 
 const SOON: Option<Duration> = Some(Duration::from_millis(10));
@@ -64,7 +64,7 @@ fn timeouts_expire_and_drops_return_while_the_locks_owner_is_stopped() {
         queue.put(&inline(1), NOW).unwrap();
         latest.publish(&inline(1)).unwrap();
         let large = home().allocate_one(1 << 20, Kind::DATA, &forever()).unwrap();
-        let owner = stopped_lock_owner(&[&queue.0.0, &latest.0.0]);
+        let owner = stopped_lock_owner(&[&queue.0.channel, &latest.0.0]);
         assert!(matches!(queue.put(&inline(2), SOON), Err(Error::Full(_))));
         assert!(matches!(queue.get(SOON), Err(Error::Empty)));
         assert!(matches!(latest.get(0, SOON), Err(Error::Empty)));
@@ -83,7 +83,7 @@ fn a_message_is_put_back_without_waiting_for_a_stopped_process() {
         let queue = queue();
         queue.put(&attached(1), NOW).unwrap();
         let taken = queue.0.take(1, &forever()).unwrap();
-        let owner = stopped_lock_owner(&[&queue.0.0]);
+        let owner = stopped_lock_owner(&[&queue.0.channel]);
         let opened =
             queue.0.open_all(taken, |_| Err::<(), _>(Error::Stalled), |_| Failure::Passing);
         assert!(matches!(opened, Err(Error::Stalled)));
@@ -195,7 +195,7 @@ fn a_waiter_sleeps_and_a_signal_handler_ends_its_wait() {
 #[test]
 fn discarded_messages_leave_no_task_to_wait_for() {
     isolated(|| {
-        let options = Options {
+        let options = QueueOptions {
             maxbytes: 0,
             maxsize: 3000,
             drop_oldest: true,

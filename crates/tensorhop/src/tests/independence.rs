@@ -25,7 +25,7 @@ fn lock_words(queue: &Queue) -> Vec<u32> {
     let heap = home();
     let word = |lock: &Lock| heap.at::<U32>(heap.offset_of(lock)).unwrap().get();
     let arenas = heap.arenas().map(|(_, arena)| word(&arena.lock));
-    [word(&queue.0.0.state().messages.lock)].into_iter().chain(arenas).collect()
+    [word(&queue.0.channel.state().messages.lock)].into_iter().chain(arenas).collect()
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_sender_leaves_an_arena_whose_lock_a_stopped_process_has() {
     isolated(|| {
         let (heap, queue) = (home(), queue());
         let stop = || {
-            let arenas = [0, arena_of_block(queue.0.0.hold().index())];
+            let arenas = [0, arena_of_block(queue.0.channel.hold().index())];
             let _txns = arenas.map(|number| heap.begin(number, &forever()).unwrap());
             raise(Signal::STOP);
         };

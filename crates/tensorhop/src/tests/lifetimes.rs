@@ -59,7 +59,7 @@ fn a_far_tensor_survives_a_sender_killed_while_dropping_its_message() {
         let (queue, other) = (queue(), queue());
         queue.put(&message(1, [shared_in(&far, 1)]), NOW).unwrap();
         let stop_while_dropping = || {
-            let first = queue.0.0.state().messages.first.get();
+            let first = queue.0.channel.state().messages.first.get();
             let mut txn = near.begin(arena_of_hold(first), &forever()).unwrap();
             txn.detach(first).unwrap();
             raise(Signal::STOP);
@@ -88,7 +88,7 @@ fn a_stale_ticket_never_takes_a_hold_that_a_queue_tagged() {
         assert!(matches!(ticket.redeem_in(&heap, &forever()), Err(Error::Gone(_))));
 
         queue.put(&inline(1), NOW).unwrap();
-        let record = queue.0.0.state().messages.first.get();
+        let record = queue.0.channel.state().messages.first.get();
         assert_eq!(ticket.to_bytes()[4..8], record.to_ne_bytes(), "the record was not used again");
         let tag = heap.hold(record).unwrap().tag.get().to_ne_bytes();
         let with_that_tag = Ticket::parse(&[&ticket.to_bytes()[..16], &tag].concat()).unwrap();

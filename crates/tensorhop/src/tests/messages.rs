@@ -66,13 +66,13 @@ pub(super) fn descriptors_of(heap: &Heap) -> Vec<OwnedFd> {
 
 /// The block of a queue's oldest message.
 pub(super) fn oldest(queue: &Queue) -> &Block {
-    let (heap, first) = (queue.0.0.heap(), queue.0.0.state().messages.first.get());
+    let (heap, first) = (queue.0.channel.heap(), queue.0.channel.state().messages.first.get());
     heap.block(heap.hold(first).unwrap().block.get()).unwrap()
 }
 
 /// Raises `signal` in a step that has taken `count` messages.
 pub(super) fn raise_while_taking(queue: &Queue, count: usize, signal: Signal) {
-    let mut txn = queue.0.0.hold().begin_list(Side::Removing, &forever()).unwrap();
+    let mut txn = queue.0.channel.hold().begin_list(Side::Removing, &forever()).unwrap();
     (0..count).for_each(|_| _ = txn.remove_first().unwrap());
     raise(signal);
 }
@@ -119,7 +119,7 @@ pub(super) fn check(value: &Value) -> i64 {
 
 /// Takes and checks every message, after the memory of the dead has been used for something else.
 pub(super) fn drain(queue: &Queue) -> Vec<i64> {
-    let heap = queue.0.0.hold().heap();
+    let heap = queue.0.channel.hold().heap();
     heap.reap(&forever()).unwrap();
     overwrite_free_memory(heap);
     let mut ids = Vec::new();

@@ -97,7 +97,7 @@ fn forking_and_closing_with_a_pin() {
     at_every_point(|trial| {
         let store = with(store(), [1]);
         let work = || {
-            let own = crate::raw::Store::attach(store.0.channel.hold().clone()).map(Store).unwrap();
+            let own = crate::raw::Open::attach(store.0.channel.hold().clone()).map(Store).unwrap();
             let first = own.get(1).unwrap();
             assert!(super::processes::fork(|| ()).finished());
             let second = own.get(1).unwrap();

@@ -10,7 +10,7 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x36f1_fbc3_2961_45bf)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0xb856_e158_aaa4_9e8e)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
@@ -47,7 +47,7 @@ type Words = Vec<String>;
 fn words(source: &str) -> Words {
     let code =
         Vec::from_iter(source.lines().map(|line| line.split("//").next().unwrap())).join(" ");
-    let code = ["pub(crate)", "pub(super)", "pub(in crate::heap)", "pub(in crate::channel)"]
+    let code = ["pub(crate)", "pub(super)", "pub(in crate::heap)"]
         .iter()
         .fold(code, |code, visibility| code.replace(visibility, ""));
     let (mut words, mut is_in_word) = (Words::new(), false);

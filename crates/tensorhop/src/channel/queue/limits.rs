@@ -1,34 +1,23 @@
 //! A queue's limits, on messages and on bytes.
 //!
 //! An empty queue takes a message of any size. Small ones could keep a large one out for ever, so the sender
-//! that has waited longest notes what it needs, and the others leave that free. The note takes no
-//! lock, since a race only blurs whose turn it is. It lapses unless it is renewed, so its sender may die.
+//! that has waited longest reserves what it needs, and the others leave that free. A reservation takes no
+//! lock, since a race only changes whose turn it is. It expires unless it is renewed, so its sender may die.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use super::handle::Queue;
 use crate::channel::base::Awaiting;
 use crate::cuda;
-use crate::deadline::Deadline;
+use crate::deadline::{Backoff, Deadline};
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Removed};
 use crate::message::open::bytes_of;
-use crate::shm::fields::U64;
 use crate::sys;
 
 /// Longer than any waiter sleeps.
-const NOTE_LASTS_MS: u64 = 400;
-
-/// The sender that has waited longest for its bytes to fit.
-#[repr(C)]
-pub(crate) struct Note {
-    /// Its [`Turn::since`], or 0.
-    since: U64,
-    bytes: U64,
-    renewed_at: U64,
-}
+const RESERVATION_LASTS_MS: u64 = 400;
 
 /// One message's place among those that wait for room.
 #[derive(Clone, Default)]
@@ -36,9 +25,9 @@ pub struct Turn {
     /// When it first did not fit, in microseconds, or 0.
     since: Cell<u64>,
     /// 0 until they are known.
-    pub(in crate::channel) bytes: Cell<u64>,
+    pub(super) bytes: Cell<u64>,
     /// Whether the caller tries again and again instead of waiting, as an event loop does.
-    pub(in crate::channel) is_kept: bool,
+    pub(super) is_kept: bool,
 }
 
 impl Turn {
@@ -48,24 +37,24 @@ impl Turn {
     }
 }
 
-pub(in crate::channel) fn full() -> Error {
+pub(super) fn full() -> Error {
     Error::Full("the queue is full".into())
 }
 
 impl Queue {
     /// 0 is no limit.
     pub fn maxsize(&self) -> u32 {
-        self.0.settings().maxsize.get()
+        self.channel.settings().maxsize.get()
     }
 
     /// 0 is no limit.
     pub fn maxbytes(&self) -> u64 {
-        self.0.settings().maxbytes.get()
+        self.channel.settings().maxbytes.get()
     }
 
     /// What its messages count for, if it has a limit on bytes.
     pub fn bytes(&self) -> u64 {
-        self.0.state().counters.0.bytes.get()
+        self.channel.state().counters.0.bytes.get()
     }
 
     /// Counts a message that the same step adds.
@@ -79,15 +68,15 @@ impl Queue {
     /// The same if the others come to `bytes`. It is one store, since the count is read without the lock.
     pub(super) fn count_beside(&self, txn: &mut ListTxn<'_>, bytes: u64, message: u32) {
         if self.maxbytes() != 0 {
-            let bytes = bytes.saturating_add(bytes_of(self.0.heap(), message));
-            txn.set64(&self.0.state().counters.0.bytes, bytes);
+            let bytes = bytes.saturating_add(bytes_of(self.channel.heap(), message));
+            txn.set64(&self.channel.state().counters.0.bytes, bytes);
         }
     }
 
     fn bytes_without_oldest(&self, txn: &ListTxn<'_>) -> Result<u64> {
         // A damaged message spoils the count only until the queue is empty.
         let oldest = txn.first()?.filter(|_| self.maxbytes() != 0 && self.depth() > 1);
-        let size = oldest.map(|record| bytes_of(self.0.heap(), record.block.get()));
+        let size = oldest.map(|record| bytes_of(self.channel.heap(), record.block.get()));
         Ok(size.map_or(0, |size| self.bytes().saturating_sub(size)))
     }
 
@@ -96,17 +85,18 @@ impl Queue {
     pub(super) fn remove_oldest(&self, txn: &mut ListTxn<'_>) -> Result<Removed> {
         if self.maxbytes() != 0 {
             let left = self.bytes_without_oldest(txn)?;
-            txn.set64(&self.0.state().counters.0.bytes, left);
+            txn.set64(&self.channel.state().counters.0.bytes, left);
         }
         txn.remove_first()
     }
 
     /// What a sender that has waited longer needs.
-    fn promised_before(&self, turn: &Turn) -> Option<u64> {
-        let (note, mine) = (&self.0.state().note.0, turn.since.get());
-        let is_older = note.since.get() != 0 && (mine == 0 || note.since.get() < mine);
-        (is_older && sys::millis().abs_diff(note.renewed_at.get()) < NOTE_LASTS_MS)
-            .then(|| note.bytes.get())
+    fn reserved_before(&self, turn: &Turn) -> Option<u64> {
+        let (reservation, mine) = (&self.state().reservation.0, turn.since.get());
+        let is_older =
+            reservation.since.get() != 0 && (mine == 0 || reservation.since.get() < mine);
+        (is_older && sys::millis().abs_diff(reservation.renewed_at.get()) < RESERVATION_LASTS_MS)
+            .then(|| reservation.bytes.get())
     }
 
     #[inline]
@@ -119,13 +109,13 @@ impl Queue {
         if self.maxbytes() == 0 || turn.bytes.get() == 0 {
             return true;
         }
-        let taken = queued().saturating_add(self.promised_before(turn).unwrap_or(0));
+        let taken = queued().saturating_add(self.reserved_before(turn).unwrap_or(0));
         taken == 0 || taken.saturating_add(turn.bytes.get()) <= self.maxbytes()
     }
 
     /// It is exact under the lock.
     #[inline]
-    pub(in crate::channel) fn fits(&self, turn: &Turn) -> bool {
+    pub(super) fn fits(&self, turn: &Turn) -> bool {
         (self.maxsize() == 0 || self.depth() < self.maxsize()) && self.bytes_fit(turn)
     }
 
@@ -140,41 +130,46 @@ impl Queue {
         Ok((has_place && self.bytes_fit_beside(|| bytes, turn)).then_some(bytes))
     }
 
-    fn line_up(&self, turn: &Turn) {
+    fn reserve(&self, turn: &Turn) {
         if turn.since.get() == 0 {
             turn.since.set(sys::micros());
         }
-        if self.promised_before(turn).is_none() {
-            let note = &self.0.state().note.0;
-            note.bytes.init(turn.bytes.get());
-            note.renewed_at.init(sys::millis());
-            note.since.init(turn.since.get());
+        if self.reserved_before(turn).is_none() {
+            let reservation = &self.state().reservation.0;
+            reservation.bytes.init(turn.bytes.get());
+            reservation.renewed_at.init(sys::millis());
+            reservation.since.init(turn.since.get());
         }
     }
 
     /// Gives up a turn. A put does that itself, unless it fails and the turn is kept.
     #[inline]
-    pub fn leave_line(&self, turn: &Turn) {
-        let (state, since) = (self.0.state(), turn.since.get());
-        if since != 0 && state.note.0.since.0.compare_exchange(since, 0, Relaxed, Relaxed).is_ok() {
+    pub fn give_up_turn(&self, turn: &Turn) {
+        let (state, since) = (self.channel.state(), turn.since.get());
+        if since != 0
+            && self
+                .state()
+                .reservation
+                .0
+                .since
+                .0
+                .compare_exchange(since, 0, Relaxed, Relaxed)
+                .is_ok()
+        {
             state.room.0.notify(u32::MAX);
         }
     }
 
     /// Senders that wait keep off the lock, which the receivers need. Only a last look is exact.
     #[inline]
-    pub(in crate::channel) fn has_room(
-        &self,
-        turn: &Turn,
-        deadline: &Deadline<'_>,
-    ) -> Result<bool> {
+    pub(super) fn has_room(&self, turn: &Turn, deadline: &Deadline<'_>) -> Result<bool> {
         self.check_running()?;
         if self.fits(turn) || self.drops_oldest() {
             return Ok(true);
         }
         let may_wait = deadline.slice().is_some();
         if (may_wait || turn.is_kept) && !self.bytes_fit(turn) {
-            self.line_up(turn);
+            self.reserve(turn);
         }
         Ok(!may_wait && self.size(deadline).map(|_| self.fits(turn))?)
     }
@@ -186,14 +181,14 @@ impl Queue {
         let has_room = || self.has_room(turn, deadline).map(|has_room| has_room.then_some(()));
         match has_room()? {
             Some(()) => Ok(()),
-            None => self.0.wait(Awaiting::Room, deadline, has_room)?.ok_or_else(full),
+            None => self.channel.wait(Awaiting::Room, deadline, has_room)?.ok_or_else(full),
         }
     }
 
     /// Tells senders that `count` messages were taken, and that so many are `left`.
     #[inline]
     pub(super) fn announce_room(&self, count: u32, left: u32) {
-        let state = self.0.state();
+        let state = self.channel.state();
         if self.maxsize() != 0 || self.maxbytes() != 0 {
             // With a limit on bytes, nothing tells whose message fits now.
             state.room.0.notify(if self.maxbytes() != 0 { u32::MAX } else { count });
@@ -206,9 +201,9 @@ impl Queue {
     /// Keeps a receiver from running far ahead of its GPU. What it has dropped stays allocated until
     /// its streams are done with it, so it would otherwise escape the limit on bytes.
     pub(super) fn await_own_streams(&self, deadline: &Deadline<'_>) -> Result<()> {
-        let mut began = None;
-        while self.0.backlog.exceeds(self.maxbytes() / 4) && self.depth() != 0 {
-            if !deadline.back_off(began.get_or_insert_with(Instant::now).elapsed())? {
+        let mut backoff = Backoff::default();
+        while self.backlog.exceeds(self.maxbytes() / 4) && self.depth() != 0 {
+            if !backoff.sleep(deadline)? {
                 return Err(Error::Empty);
             }
             cuda::upkeep::during_call();

@@ -11,28 +11,28 @@ use crate::shm::fields::U32;
 use crate::sys::kept::Kept;
 
 #[repr(C)]
-pub(crate) struct LevelState {
-    pub(in crate::channel) is_wanted: U32,
+pub(super) struct ReadinessState {
+    pub(super) is_wanted: U32,
     is_high: U32,
 }
 
-pub(in crate::channel) struct Level(Kept);
+pub(super) struct Readiness(Kept);
 
-impl Level {
-    pub(in crate::channel) fn obtain(channel: &Hold, deadline: &Deadline<'_>) -> Result<Self> {
+impl Readiness {
+    pub(super) fn obtain(channel: &Hold, deadline: &Deadline<'_>) -> Result<Self> {
         let mut parked =
             channel.heap().fetch_or_park(channel.id(), vec![new_eventfd()?], deadline)?;
         Kept::marked(parked.pop().ok_or(Error::Corrupt("a parked descriptor is missing"))?)
             .map(Self)
     }
 
-    pub(in crate::channel) fn fd(&self) -> Result<BorrowedFd<'_>> {
+    pub(super) fn fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.get()
     }
 
     /// Brings it in line, under the channel's lock. The flag never says high while the eventfd is
     /// low, so the next change makes up for a death in here.
-    pub(in crate::channel) fn set(&self, state: &LevelState, high: bool) {
+    pub(super) fn set(&self, state: &ReadinessState, high: bool) {
         if (state.is_high.get() != 0) == high || high && make_readable(&self.0).is_err() {
             return;
         }

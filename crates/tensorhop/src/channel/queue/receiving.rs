@@ -5,7 +5,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::handle::Queue;
-use crate::channel::base::Awaiting;
+use crate::channel::base::{Awaiting, Channel, ChannelType};
 use crate::cuda;
 use crate::cuda::fence::Fence;
 use crate::deadline::Deadline;
@@ -19,7 +19,7 @@ use crate::report::OrReport;
 use crate::sys;
 
 /// From this many messages on, a receiver is behind.
-const BACKLOG: u32 = 4;
+const PREFETCH_FROM: u32 = 4;
 
 /// Messages that were taken, oldest first.
 pub type Deliveries = SmallVec<[Delivery; 1]>;
@@ -73,7 +73,7 @@ impl Queue {
     /// Waits for a message, then takes up to `most` of those that are ready.
     #[inline]
     pub fn take(&self, most: usize, deadline: &Deadline<'_>) -> Result<Deliveries> {
-        let heap = self.0.heap();
+        let heap = self.channel.heap();
         if most == 0 {
             return Err(Error::Invalid("max_items must be at least 1".into()));
         }
@@ -86,7 +86,7 @@ impl Queue {
         let mut unready_since = None;
         loop {
             match self
-                .0
+                .channel
                 .wait(Awaiting::Arrival, deadline, || self.take_batch(&mut taking, deadline))
             {
                 Ok(Some(Found::Messages)) => break,
@@ -116,12 +116,12 @@ impl Queue {
 
     #[inline]
     fn take_batch(&self, taking: &mut Taking, deadline: &Deadline<'_>) -> Result<Option<Found>> {
-        let state = self.0.state();
+        let state = self.channel.state();
         // Without the lock, an empty queue is believed only if no step is under way.
         if state.messages.lock.is_free() && self.depth() == 0 && self.check_running().is_ok() {
             return Ok(None);
         }
-        let (mut txn, before) = (self.0.begin(Side::Removing, deadline)?, taking.taken.len());
+        let (mut txn, before) = (self.begin(Side::Removing, deadline)?, taking.taken.len());
         let outcome = self.pop(&mut txn, taking);
         let count = taking.taken.len() - before;
         if count == 0 {
@@ -129,7 +129,7 @@ impl Queue {
         }
         txn.roll_back();
         let left = txn.list.len.get();
-        self.0.finish(txn);
+        self.finish(txn);
         self.announce_room(count as u32, left);
         Ok(Some(Found::Messages))
     }
@@ -140,17 +140,17 @@ impl Queue {
             let Some(record) = txn.first()? else { return self.check_running().map(|()| None) };
             let header = Header::read(record);
             if header.has_fences
-                && let Some(fence) = open::pending_fence(self.0.heap(), record.block.get())
+                && let Some(fence) = open::pending_fence(self.channel.heap(), record.block.get())
                 && fence.sender != taking.dead_sender
             {
                 return Ok(Some(Found::Unready(fence)));
             }
             let removed = self.remove_oldest(txn)?;
             let mut delivery = Delivery::new(txn.keep(removed)?, header, Audience::OneReceiver);
-            delivery.backlog = (self.maxbytes() != 0).then(|| self.0.backlog.clone());
+            delivery.backlog = (self.maxbytes() != 0).then(|| self.backlog.clone());
             taking.taken.push(delivery);
-            if txn.list.len.get() >= BACKLOG {
-                prefetch_next(self.0.heap(), txn.list.first.get())?;
+            if txn.list.len.get() >= PREFETCH_FROM {
+                prefetch_next(self.channel.heap(), txn.list.first.get())?;
             }
         }
         Ok(Some(Found::Messages))
@@ -199,12 +199,12 @@ impl Queue {
             outcome.or_report(LOST);
             return;
         }
-        let (heap, queue) = (self.0.heap().clone(), self.0.hold().id());
+        let (heap, queue) = (self.channel.heap().clone(), self.channel.hold().id());
         let mut later = move || {
             let deadline = Deadline::after(None);
             // A queue that has no user left needs no messages.
             let Some(hold) = heap.hold_by_id(queue, &deadline)? else { return Ok(()) };
-            Self::attach(hold)?.put_back(&mut messages, &deadline)
+            Self::new(Channel::attach(hold, Self::KIND)?)?.put_back(&mut messages, &deadline)
         };
         sys::spawn("tensorhop-back", move || _ = later().or_report(LOST))
             .during("start the thread that puts a message back")
@@ -218,13 +218,13 @@ impl Queue {
             let batch = messages[first..].iter_mut().rev();
             let closed = batch.map(|message| Ok((message.close(deadline)?, message.header)));
             let mut closed = closed.collect::<Result<Vec<_>>>()?;
-            let mut txn = self.0.begin(Side::Adding, deadline)?;
+            let mut txn = self.begin(Side::Adding, deadline)?;
             for (hold, header) in &mut closed {
                 self.count_in(&mut txn, hold.index());
                 txn.prepend(hold, |record| header.write(record))?;
             }
-            self.0.finish(txn);
-            self.0.state().arrivals.0.notify(closed.len() as u32);
+            self.finish(txn);
+            self.channel.state().arrivals.0.notify(closed.len() as u32);
             messages.truncate(first);
         }
         Ok(())

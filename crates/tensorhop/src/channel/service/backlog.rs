@@ -7,8 +7,8 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::layout::{CallBody, Phase, ServiceState};
-use super::roster::Post;
-use crate::channel::base::{Awaiting, Channel, SERVICE};
+use super::roster::Slot;
+use crate::channel::base::{Awaiting, Channel, ChannelKind, SERVICE};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Side};
@@ -17,6 +17,7 @@ use crate::heap::{BATCH, Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::txn::Wait;
 use crate::sys;
+use crate::waiting::Waiter;
 
 /// While calls are being added, those of dead callers are cleared out this often.
 const PRUNED_EVERY_MS: u64 = 250;
@@ -25,20 +26,21 @@ const HELD_BACK_MS: u64 = 50;
 
 /// What a server has found in the list.
 #[derive(PartialEq)]
-pub(super) enum Taking {
+pub(super) enum Taken {
     /// It may take more.
-    Open,
+    MayTakeMore,
     /// Its batch is complete, or else the service is shut down and empty.
-    Closed,
+    BatchComplete,
     /// There are too few for a batch, and the first may wait this much longer.
-    Unripe(Duration),
+    BatchNotFull(Duration),
 }
 
 /// What a handle, its calls and its servers have in common. It has no name, which goes with the handle.
-pub(super) struct Line {
+pub(super) struct Backlog {
     pub(super) channel: Channel,
-    /// This process's serial, and above it the number of its post as a caller, plus 1.
-    post: AtomicU64,
+    pub(super) reply_waiter: Waiter,
+    /// This process's serial, and above it the number of its slot as a caller, plus 1.
+    slot: AtomicU64,
 }
 
 /// Remembers the last few answers, since asking the kernel is slow and callers repeat.
@@ -56,10 +58,11 @@ impl Liveness {
     }
 }
 
-impl Line {
+impl Backlog {
     pub(super) fn new(service: &Hold) -> Result<Self> {
         service.body::<ServiceState>(SERVICE)?;
-        Ok(Self { channel: Channel::attach(service.clone(), SERVICE)?, post: 0.into() })
+        let channel = Channel::attach(service.clone(), ChannelKind::Service)?;
+        Ok(Self { channel, reply_waiter: Waiter::default(), slot: 0.into() })
     }
 
     #[inline]
@@ -87,12 +90,12 @@ impl Line {
     /// How many are serving now.
     pub(super) fn servers(&self) -> usize {
         let (heap, mut liveness) = (self.heap(), Liveness::default());
-        let posts = self.state().roster.servers.taken(heap);
-        posts.filter(|post| liveness.of(heap, post.member.get())).count()
+        let slots = self.state().roster.servers.taken(heap);
+        slots.filter(|slot| liveness.of(heap, slot.member.get())).count()
     }
 
-    fn own_post(&self) -> Option<&Post> {
-        let word = self.post.load(Relaxed);
+    fn own_slot(&self) -> Option<&Slot> {
+        let word = self.slot.load(Relaxed);
         let number = (word >> 32)
             .checked_sub(1)
             .filter(|_| self.heap().serial().ok() == Some(word as u32))?;
@@ -101,13 +104,13 @@ impl Line {
 
     /// Has `top` count this process among the callers.
     #[inline]
-    pub(super) fn attend_as_caller(&self, me: MemberId) {
-        let before = self.post.load(Relaxed);
+    pub(super) fn enrol_as_caller(&self, me: MemberId) {
+        let before = self.slot.load(Relaxed);
         if before as u32 != me.0 as u32
-            && self.post.compare_exchange(before, me.0 as u32 as u64, Relaxed, Relaxed).is_ok()
+            && self.slot.compare_exchange(before, me.0 as u32 as u64, Relaxed, Relaxed).is_ok()
             && let Some(number) = self.state().roster.callers.take(self.heap(), me)
         {
-            self.post.fetch_or((number as u64 + 1) << 32, Relaxed);
+            self.slot.fetch_or((number as u64 + 1) << 32, Relaxed);
         }
     }
 
@@ -163,13 +166,13 @@ impl Line {
         most: usize,
         max_wait: Duration,
         deadline: &Deadline<'_>,
-    ) -> Result<Taking> {
+    ) -> Result<Taken> {
         // Without the lock, an empty list is believed only if no step is under way.
         if self.channel.state().messages.lock.is_free()
             && self.waiting() == 0
             && !self.is_shut_down()
         {
-            return Ok(Taking::Open);
+            return Ok(Taken::MayTakeMore);
         }
         let (me, before, mut is_open) = (self.heap().member_id()?, taken.len(), true);
         let (mut txn, latest) =
@@ -183,7 +186,7 @@ impl Line {
             if taken.is_empty()
                 && let Some(left) = self.wait_left(body, most, max_wait)
             {
-                return Ok(Taking::Unripe(left));
+                return Ok(Taken::BatchNotFull(left));
             }
             is_open = body.deaths.get() == 0 && taken.len() + 1 < most;
             if body.deaths.get() == 0 || taken.is_empty() {
@@ -194,7 +197,7 @@ impl Line {
             }
         }
         self.finish_taking(txn, taken.len() - before);
-        Ok(if is_open { Taking::Open } else { Taking::Closed })
+        Ok(if is_open { Taken::MayTakeMore } else { Taken::BatchComplete })
     }
 
     /// How much longer the `first` call is to wait for a fuller batch.
@@ -211,7 +214,7 @@ impl Line {
 
     /// Takes out the calls that `is_unwanted` picks. With `at_front`, it stops at the
     /// first other one.
-    fn sift(
+    fn remove_where(
         &self,
         mut txn: ListTxn<'_>,
         at_front: bool,
@@ -244,7 +247,7 @@ impl Line {
         let is_unwanted = |call: &CallBody| {
             call.phase() != Phase::Waiting || !liveness.of(self.heap(), call.caller.get())
         };
-        self.sift(txn, false, is_unwanted).map(drop)
+        self.remove_where(txn, false, is_unwanted).map(drop)
     }
 
     /// The same, so seldom that it costs each call a few steps.
@@ -261,7 +264,7 @@ impl Line {
 
     /// Follows the withdrawal of a call. It never waits, since a destructor calls it.
     pub(super) fn note_withdrawal(&self) {
-        let at_front = |txn| self.sift(txn, true, |call| call.phase() != Phase::Waiting);
+        let at_front = |txn| self.remove_where(txn, true, |call| call.phase() != Phase::Waiting);
         let front = self.channel.hold().begin_list(Side::Removing, Wait::BARELY).and_then(at_front);
         if front.or_report(NOT_FREED).is_none_or(|removed| removed.is_empty()) {
             self.state().abandoned.0.fetch_add(1, Relaxed);
@@ -283,15 +286,15 @@ impl Line {
             }
             discard
         };
-        self.sift(txn, true, end)?;
+        self.remove_where(txn, true, end)?;
         [&state.arrivals.0, &state.room.0].iter().for_each(|signal| signal.notify(u32::MAX));
         self.heap().ring(doorbells);
         Ok(())
     }
 }
 
-impl Drop for Line {
+impl Drop for Backlog {
     fn drop(&mut self) {
-        self.own_post().inspect(|post| post.member.init(0));
+        self.own_slot().inspect(|slot| slot.member.init(0));
     }
 }

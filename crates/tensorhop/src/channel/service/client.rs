@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use super::backlog::{Line, Liveness};
+use super::backlog::{Backlog, Liveness};
 use super::headroom::await_headroom;
 use super::layout::{CALL, CallBody, HAS_LEFT, Phase, REPLY, REQUEST};
-use crate::channel::waiting::Target;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
@@ -24,20 +23,21 @@ use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::U64;
 use crate::sys;
 use crate::tensor::share::Pinning;
+use crate::waiting::Target;
 
 /// How often a caller looks whether its server lives.
 pub const WATCH_PERIOD: Duration = Duration::from_millis(25);
 /// After a shutdown, a call waits this long for a server to come and drain the service.
-const LAST_CHANCE_MS: u64 = 1000;
+const DRAIN_GRACE_MS: u64 = 1000;
 
 /// A call that has been made. Dropping it abandons it.
 pub struct Pending {
-    line: Arc<Line>,
+    backlog: Arc<Backlog>,
     call: Hold,
     caller: MemberId,
     pub(super) sequence: u64,
     /// Since when a service that was shut down has been seen with no server, or 0.
-    deserted_since: U64,
+    serverless_since: U64,
 }
 
 /// How a call has ended, unless that was in an error of the service's own.
@@ -53,7 +53,7 @@ pub enum Ending {
 
 /// What is known of the service's servers, for one look at any number of calls.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct ServerLiveness {
     liveness: Liveness,
     has_servers: Option<bool>,
 }
@@ -62,15 +62,16 @@ impl Pending {
     /// # Safety
     /// The draft's sources must do what [`Sources`](crate::raw::Sources) asks of them.
     pub(super) unsafe fn begin(
-        line: &Arc<Line>,
+        backlog: &Arc<Backlog>,
         draft: &Draft<'_>,
         doorbell: u32,
         deadline: &Deadline<'_>,
     ) -> Result<Self> {
-        let (heap, caller) = (line.heap(), line.heap().member_id()?);
-        line.attend_as_caller(caller);
-        let request_bytes = await_headroom(line, draft, deadline)?;
-        let pinning = if line.state().pins.get() != 0 { Pinning::ByReceiver } else { Pinning::No };
+        let (heap, caller) = (backlog.heap(), backlog.heap().member_id()?);
+        backlog.enrol_as_caller(caller);
+        let request_bytes = await_headroom(backlog, draft, deadline)?;
+        let pinning =
+            if backlog.state().pins.get() != 0 { Pinning::ByReceiver } else { Pinning::No };
         // SAFETY: the caller's.
         let request = unsafe {
             seal::seal(heap, draft, SealOptions { pinning, ..Default::default() }, deadline)?
@@ -84,14 +85,20 @@ impl Pending {
         body.made_at.init(sys::micros());
         body.request_bytes.init(request_bytes);
         body.doorbell.init(doorbell);
-        let sequence = line.push(&mut call.duplicate(deadline)?, deadline)?;
-        Ok(Self { line: line.clone(), call, caller, sequence, deserted_since: U64::default() })
+        let sequence = backlog.push(&mut call.duplicate(deadline)?, deadline)?;
+        Ok(Self {
+            backlog: backlog.clone(),
+            call,
+            caller,
+            sequence,
+            serverless_since: U64::default(),
+        })
     }
 
     /// It is an error in a forked child, which has no hold on the call.
     #[inline]
     fn body(&self) -> Result<&CallBody> {
-        if self.line.heap().member_id()?.0 != self.caller.0 {
+        if self.backlog.heap().member_id()?.0 != self.caller.0 {
             return Err(Error::Invalid(
                 "this call was made before a fork: only the parent gets its reply".into(),
             ));
@@ -125,7 +132,7 @@ impl Pending {
         let is_withdrawn = self.body().is_ok_and(|it| it.advance(Phase::Waiting, Phase::Abandoned));
         if is_withdrawn {
             self.take(REQUEST).or_report(NOT_FREED);
-            self.line.note_withdrawal();
+            self.backlog.note_withdrawal();
         }
         is_withdrawn
     }
@@ -139,27 +146,27 @@ impl Pending {
         self.call.attached(place)?.map_or(Ok(None), |_| self.call.take_attached(place))
     }
 
-    /// Does what a server's death or a shutdown calls for. Without a `survey`, it makes no system
+    /// Does what a server's death or a shutdown calls for. Without `servers`, it makes no system
     /// call, and so sees only a server that has said that it left.
     #[inline]
-    pub(super) fn look_after(
+    pub(super) fn check_server(
         &self,
-        survey: Option<&mut Survey>,
+        servers: Option<&mut ServerLiveness>,
         deadline: &Deadline<'_>,
     ) -> Result<()> {
-        let (body, heap) = (self.body()?, self.line.heap());
-        let outcome = match (body.taker.get(), survey) {
+        let (body, heap) = (self.body()?, self.backlog.heap());
+        let outcome = match (body.taker.get(), servers) {
             _ if self.has_ended() => Ok(()),
             (HAS_LEFT, _) => self.take_back(HAS_LEFT, deadline),
-            (0, Some(survey)) if self.line.is_shut_down() => {
-                self.end_if_deserted(
+            (0, Some(servers)) if self.backlog.is_shut_down() => {
+                self.end_if_serverless(
                     body,
-                    *survey.has_servers.get_or_insert_with(|| self.line.servers() != 0),
+                    *servers.has_servers.get_or_insert_with(|| self.backlog.servers() != 0),
                 );
                 Ok(())
             }
-            (taker @ 1.., Some(survey)) => {
-                match self.beacon_shows_death(body, taker) || !survey.liveness.of(heap, taker) {
+            (taker @ 1.., Some(servers)) => {
+                match self.beacon_shows_death(body, taker) || !servers.liveness.of(heap, taker) {
                     true => self.take_back(taker, deadline),
                     false => Ok(()),
                 }
@@ -174,19 +181,19 @@ impl Pending {
     }
 
     fn beacon_shows_death(&self, body: &CallBody, taker: u64) -> bool {
-        let post = || self.line.state().roster.servers.get(body.takers_post.get() as usize);
+        let slot = || self.backlog.state().roster.servers.get(body.takers_slot.get() as usize);
         body.phase() == Phase::Running
-            && post().is_some_and(|post| post.shows_death() && post.member.get() == taker)
+            && slot().is_some_and(|slot| slot.shows_death() && slot.member.get() == taker)
     }
 
-    fn end_if_deserted(&self, body: &CallBody, has_servers: bool) {
-        let (now, since) = (sys::millis(), &self.deserted_since);
+    fn end_if_serverless(&self, body: &CallBody, has_servers: bool) {
+        let (now, since) = (sys::millis(), &self.serverless_since);
         if has_servers || since.get() == 0 {
             since.init(if has_servers { 0 } else { now });
-        } else if now >= since.get() + LAST_CHANCE_MS
+        } else if now >= since.get() + DRAIN_GRACE_MS
             && body.advance(Phase::Waiting, Phase::ShutDown)
         {
-            self.line.note_withdrawal();
+            self.backlog.note_withdrawal();
         }
     }
 
@@ -194,8 +201,9 @@ impl Pending {
     /// had not been started uses none up.
     #[cold]
     fn take_back(&self, taker: u64, deadline: &Deadline<'_>) -> Result<()> {
-        let (body, channel, brief) = (self.body()?, &self.line.channel, deadline.without_waiting());
-        let retries = self.line.state().retries.get();
+        let (body, channel, brief) =
+            (self.body()?, &self.backlog.channel, deadline.without_waiting());
+        let retries = self.backlog.state().retries.get();
         // It was taken for good, so this needs no lock that a dead process may have.
         if body.phase() == Phase::Running
             && body.taker.0.load(Acquire) == taker
@@ -243,11 +251,11 @@ impl Pending {
                  tensorhop.stats() for who holds it, or raise TENSORHOP_BUDGET"
                     .into(),
             )),
-            _ if body.deaths.get() > self.line.state().retries.get() => {
+            _ if body.deaths.get() > self.backlog.state().retries.get() => {
                 Ok(Ending::Died(body.takers_pid.get()))
             }
             _ => Err(Error::NoReply(String::from(match body.takers_pid.get() {
-                _ if self.line.servers() == 0 => "no server is running: start one",
+                _ if self.backlog.servers() == 0 => "no server is running: start one",
                 0 => "the servers were busy with other calls: wait longer, or start more",
                 _ => "its handler was still running: wait longer",
             }))),
@@ -256,7 +264,7 @@ impl Pending {
 
     /// The error for [`Ending::Died`].
     pub fn death(&self, pid: u32) -> Error {
-        let remedy = match self.line.state().retries.get() {
+        let remedy = match self.backlog.state().retries.get() {
             0 => "It may have run in part. Call again, or make the service with retries.".into(),
             retries => {
                 format!("So did {retries} before it, so the request itself may be the cause.")
@@ -270,18 +278,16 @@ impl Pending {
     /// Waits for its end. At the timeout it is abandoned.
     #[inline]
     pub fn wait(&self, deadline: &Deadline<'_>) -> Result<Ending> {
-        let (body, channel) = (self.body()?, &self.line.channel);
+        let (body, channel) = (self.body()?, &self.backlog.channel);
         deadline.remaining().inspect(|&left| self.expire_in(left));
-        let shown = (Operation::Call, channel.hold().index());
-        let target =
-            Target { heap: channel.heap(), signal: &body.changed, shown, running_low: None };
-        let look = || self.look_after(None, deadline).map(|()| self.has_ended().then_some(()));
+        let target = Target::new(channel.hold(), &body.changed, Operation::Call);
+        let look = || self.check_server(None, deadline).map(|()| self.has_ended().then_some(()));
         while let Some(slice) = deadline.slice() {
             let brief = deadline.for_at_most(slice.min(WATCH_PERIOD));
-            if channel.reply_waiter.until(&target, &brief, look)?.is_some() {
+            if self.backlog.reply_waiter.until(&target, &brief, look)?.is_some() {
                 return self.ending();
             }
-            self.look_after(Some(&mut Survey::default()), deadline)?;
+            self.check_server(Some(&mut ServerLiveness::default()), deadline)?;
         }
         self.abandon();
         self.ending()

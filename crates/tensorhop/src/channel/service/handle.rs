@@ -4,13 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backlog::Line;
+use super::backlog::Backlog;
 use super::client::Pending;
 use super::layout::ServiceState;
 use super::server::Server;
 use super::tracker::Tracker;
-use crate::channel::base::{Channel, SERVICE};
-use crate::channel::naming::Naming;
+use crate::channel::base::{Channel, ChannelKind, ChannelType, SERVICE};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
@@ -32,12 +31,12 @@ pub struct ServiceOptions {
 pub struct Service {
     /// What it has in common with other channels.
     pub channel: Channel,
-    line: Arc<Line>,
+    backlog: Arc<Backlog>,
 }
 
 /// Frees the calls of a service that nobody waits for.
 pub(crate) fn prune(service: &Hold) -> Result<()> {
-    Line::new(service)?.prune(Wait::For(Duration::from_millis(4)))
+    Backlog::new(service)?.prune(Wait::For(Duration::from_millis(4)))
 }
 
 /// For a caller that would have waited, a lack of room is a timeout.
@@ -49,51 +48,38 @@ pub fn as_timeout(error: Error) -> Error {
     }
 }
 
+impl ChannelType for Service {
+    const KIND: ChannelKind = ChannelKind::Service;
+    type Options = ServiceOptions;
+
+    fn make(options: ServiceOptions, deadline: &Deadline<'_>) -> Result<Channel> {
+        let channel = Channel::make::<ServiceState>(Self::KIND, deadline)?;
+        let state = channel.hold().body::<ServiceState>(SERVICE)?;
+        channel.settings().maxsize.init(options.maxsize);
+        state.retries.init(options.retries);
+        state.pins.init(options.pin_memory.into());
+        Ok(channel)
+    }
+
+    fn new(channel: Channel) -> Result<Self> {
+        Ok(Self { backlog: Arc::new(Backlog::new(channel.hold())?), channel })
+    }
+}
+
 impl Service {
-    fn on(channel: Channel) -> Result<Self> {
-        Ok(Self { line: Arc::new(Line::new(channel.hold())?), channel })
-    }
-
-    /// Makes one in this process's home heap.
-    pub fn create(
-        options: ServiceOptions,
-        naming: Naming<'_>,
-        deadline: &Deadline<'_>,
-    ) -> Result<Self> {
-        let make = || {
-            let channel = Channel::make::<ServiceState>(SERVICE, deadline)?;
-            let state = channel.hold().body::<ServiceState>(SERVICE)?;
-            state.channel.settings.0.maxsize.init(options.maxsize);
-            state.retries.init(options.retries);
-            state.pins.init(options.pin_memory.into());
-            Ok(channel)
-        };
-        Self::on(Channel::named(SERVICE, naming, make, deadline)?)
-    }
-
-    /// Joins the one that has this name.
-    pub fn open(name: &str, deadline: &Deadline<'_>) -> Result<Self> {
-        Self::on(Channel::open(SERVICE, name, deadline)?)
-    }
-
-    /// The one that a redeemed ticket holds.
-    pub fn attach(hold: Hold) -> Result<Self> {
-        Self::on(Channel::attach(hold, SERVICE)?)
-    }
-
     /// How many are serving now.
     pub fn servers(&self) -> usize {
-        self.line.servers()
+        self.backlog.servers()
     }
 
     /// How many calls wait for a server, and the limit on that.
     pub fn waiting(&self) -> (u32, u32) {
-        (self.line.waiting(), self.channel.settings().maxsize.get())
+        (self.backlog.waiting(), self.channel.settings().maxsize.get())
     }
 
     /// Waits until there is room for a call. Do this before [`begin`](Self::begin), to copy nothing in vain.
     pub fn await_room(&self, deadline: &Deadline<'_>) -> Result<()> {
-        self.line.await_room(deadline)
+        self.backlog.await_room(deadline)
     }
 
     /// Makes a call. If a `tracker` is to follow it, add it to that.
@@ -107,21 +93,23 @@ impl Service {
         deadline: &Deadline<'_>,
     ) -> Result<Pending> {
         // SAFETY: the caller's.
-        unsafe { Pending::begin(&self.line, draft, tracker.map_or(0, |it| it.doorbell), deadline) }
+        unsafe {
+            Pending::begin(&self.backlog, draft, tracker.map_or(0, |it| it.doorbell), deadline)
+        }
     }
 
     /// Makes a tracker for this process's calls.
     pub fn tracker<T>(&self, deadline: &Deadline<'_>) -> Result<Tracker<T>> {
-        Tracker::new(&self.line, deadline)
+        Tracker::new(&self.backlog, deadline)
     }
 
     /// Starts serving.
     pub fn server(&self) -> Result<Server> {
-        Server::new(&self.line)
+        Server::new(&self.backlog)
     }
 
     /// Refuses new calls, for every process. With `discard`, it also ends those that wait.
     pub fn shut_down(&self, discard: bool, deadline: &Deadline<'_>) -> Result<()> {
-        self.line.shut_down(discard, deadline)
+        self.backlog.shut_down(discard, deadline)
     }
 }

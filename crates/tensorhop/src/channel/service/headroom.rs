@@ -1,9 +1,7 @@
 //! Leaving room on the heap for replies. Otherwise requests would fill it, and no call could end.
 
-use std::time::Instant;
-
-use super::backlog::Line;
-use crate::deadline::Deadline;
+use super::backlog::Backlog;
+use crate::deadline::{Backoff, Deadline};
 use crate::error::{Error, Result, bytes};
 use crate::heap::holds::list::Side;
 use crate::message::seal::Draft;
@@ -26,12 +24,12 @@ fn copied_bytes(draft: &Draft<'_>) -> u64 {
     spans.fold(draft.body.len() as u64, u64::saturating_add)
 }
 
-fn waiting_bytes(line: &Line, deadline: &Deadline<'_>) -> Result<u64> {
-    let txn = line.channel.begin(Side::Adding, deadline)?;
+fn waiting_bytes(backlog: &Backlog, deadline: &Deadline<'_>) -> Result<u64> {
+    let txn = backlog.channel.begin(Side::Adding, deadline)?;
     let (waiting, mut index, mut sum) = (txn.list.len.get(), txn.list.first.get(), 0u64);
     for _ in 0..waiting.min(SAMPLE) {
         let record = txn.entry(index)?;
-        sum = sum.saturating_add(line.body_at(record.block.get())?.request_bytes.get());
+        sum = sum.saturating_add(backlog.body_at(record.block.get())?.request_bytes.get());
         index = record.next.get();
     }
     Ok((sum / u64::from(waiting.clamp(1, SAMPLE))).saturating_mul(waiting.into()))
@@ -41,17 +39,17 @@ fn waiting_bytes(line: &Line, deadline: &Deadline<'_>) -> Result<u64> {
 /// waits or runs. Returns its size, or 0 if no call waits.
 #[inline]
 pub(super) fn await_headroom(
-    line: &Line,
+    backlog: &Backlog,
     draft: &Draft<'_>,
     deadline: &Deadline<'_>,
 ) -> Result<u64> {
-    if line.waiting() == 0 {
+    if backlog.waiting() == 0 {
         return Ok(0);
     }
-    let (size, heap, mut began) = (copied_bytes(draft), line.heap(), None);
+    let (size, heap, mut backoff) = (copied_bytes(draft), backlog.heap(), Backoff::default());
     let own = size.saturating_mul(3);
     loop {
-        let (waiting, budget) = (u64::from(line.waiting()), heap.header().budget.get());
+        let (waiting, budget) = (u64::from(backlog.waiting()), heap.header().budget.get());
         // If the others are no larger, this is the most that is needed.
         let guess = size.saturating_mul(waiting).saturating_add(own);
         let fits = |need| need <= heap.room();
@@ -60,16 +58,16 @@ pub(super) fn await_headroom(
             || guess < FEW_BYTES
             || size > budget
             || fits(guess)
-            || line.is_shut_down()
-            || line.servers() == 0
-            || fits(waiting_bytes(line, deadline)?.saturating_add(own))
+            || backlog.is_shut_down()
+            || backlog.servers() == 0
+            || fits(waiting_bytes(backlog, deadline)?.saturating_add(own))
         {
             return Ok(size);
         }
         // A server may be waiting for this very call to fill its batch.
-        line.state().held_back_at.init(sys::millis());
-        line.channel.state().arrivals.0.notify(1);
-        if !deadline.back_off(began.get_or_insert_with(Instant::now).elapsed())? {
+        backlog.state().held_back_at.init(sys::millis());
+        backlog.channel.state().arrivals.0.notify(1);
+        if !backoff.sleep(deadline)? {
             return Err(Error::Full(format!(
                 "the heap, of {}, needs the room that it has left for the replies to {waiting} calls \
                  that wait",

@@ -62,9 +62,9 @@ pub(super) struct CallBody {
     pub(super) answered_at: U64,
     /// About what its request takes of the heap, or 0 if no other call waited.
     pub(super) request_bytes: U64,
-    /// These two are set when it starts. The post is `u32::MAX` for none.
+    /// These two are set when it starts. The slot is `u32::MAX` for none.
     pub(super) takers_pid: U32,
-    pub(super) takers_post: U32,
+    pub(super) takers_slot: U32,
     /// How many servers have died while they ran it.
     pub(super) deaths: U32,
     /// The bit of the doorbell that its caller listens to, or 0.

@@ -1,7 +1,6 @@
 //! Request and reply. A call is one block that its caller and its server both hold, so the death of
 //! either frees what is left of it, and the other can tell from it how far the call had got.
 
-pub(crate) mod api;
 mod backlog;
 pub(crate) mod client;
 pub(crate) mod handle;

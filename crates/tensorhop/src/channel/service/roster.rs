@@ -7,24 +7,24 @@ use crate::heap::members::membership::MemberId;
 use crate::heap::tables::Tables;
 use crate::shm::fields::{Shared, U32, U64};
 
-const POSTS: usize = 1024;
+const SLOTS: usize = 1024;
 
 #[repr(C)]
 pub(crate) struct Roster {
-    pub(crate) callers: Posts,
-    pub(crate) servers: Posts,
+    pub(crate) callers: Slots,
+    pub(crate) servers: Slots,
 }
 
 #[repr(C)]
-pub(crate) struct Posts {
+pub(crate) struct Slots {
     /// Those from here on were never taken.
     used: U32,
-    all: [Post; POSTS],
+    all: [Slot; SLOTS],
 }
 
 #[repr(C)]
-pub(crate) struct Post {
-    /// A `MemberId`. The post is free if that is no member.
+pub(crate) struct Slot {
+    /// A `MemberId`. The slot is free if that is no member.
     pub(crate) member: U64,
     /// Those that a server is running.
     pub(crate) calls: U32,
@@ -35,23 +35,23 @@ pub(crate) struct Post {
 // SAFETY: `repr(C)`, and made of atomics.
 unsafe impl Shared for Roster {}
 
-impl Post {
+impl Slot {
     pub(crate) fn shows_death(&self) -> bool {
         crate::sys::beacon::shows_death(&self.beacon.0)
     }
 }
 
-impl Posts {
-    pub(crate) fn get(&self, number: usize) -> Option<&Post> {
+impl Slots {
+    pub(crate) fn get(&self, number: usize) -> Option<&Slot> {
         self.all.get(number)
     }
 
-    /// The number of a post that is now `me`'s. `None` if all are taken.
+    /// The number of a slot that is now `me`'s. `None` if all are taken.
     pub(crate) fn take(&self, tables: &Tables, me: MemberId) -> Option<usize> {
-        let number = self.all.iter().position(|post| {
-            let member = post.member.get();
+        let number = self.all.iter().position(|slot| {
+            let member = slot.member.get();
             !tables.has_member(MemberId(member))
-                && post.member.0.compare_exchange(member, me.0, Relaxed, Relaxed).is_ok()
+                && slot.member.0.compare_exchange(member, me.0, Relaxed, Relaxed).is_ok()
         })?;
         self.all[number].calls.init(0);
         self.all[number].beacon.init(0);
@@ -60,8 +60,8 @@ impl Posts {
     }
 
     /// Those of members. Dead ones are included until they are reaped, unless a beacon shows it.
-    pub(crate) fn taken(&self, tables: &Tables) -> impl Iterator<Item = &Post> {
+    pub(crate) fn taken(&self, tables: &Tables) -> impl Iterator<Item = &Slot> {
         let used = self.all.iter().take(self.used.get() as usize);
-        used.filter(|post| tables.has_member(MemberId(post.member.get())) && !post.shows_death())
+        used.filter(|slot| tables.has_member(MemberId(slot.member.get())) && !slot.shows_death())
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
-use super::backlog::{Line, Liveness, Taking};
+use super::backlog::{Backlog, Liveness, Taken};
 use super::layout::{CallBody, HAS_LEFT, Phase, REPLY, REQUEST};
-use super::roster::Post;
+use super::roster::Slot;
 use crate::channel::base::Awaiting;
 use crate::cuda;
 use crate::deadline::Deadline;
@@ -39,10 +39,10 @@ struct Started {
 /// One that is serving, for as long as this lives. Calls that it has not answered by then are dealt
 /// with as if it had died.
 pub struct Server {
-    line: Arc<Line>,
+    backlog: Arc<Backlog>,
     me: MemberId,
     pid: u32,
-    post: Option<usize>,
+    slot: Option<usize>,
     beacon: Option<Beacon>,
     /// Those that it has taken, and not yet started.
     taken: Vec<Hold>,
@@ -50,16 +50,17 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn new(line: &Arc<Line>) -> Result<Self> {
-        let me = line.heap().member_id()?;
-        let post = line.state().roster.servers.take(line.heap(), me);
-        let (line, pid, beacon) = (line.clone(), std::process::id(), Beacon::of_this_thread());
-        Ok(Self { line, me, pid, post, beacon, taken: Vec::new(), batch: Vec::new() })
+    pub(super) fn new(backlog: &Arc<Backlog>) -> Result<Self> {
+        let me = backlog.heap().member_id()?;
+        let slot = backlog.state().roster.servers.take(backlog.heap(), me);
+        let (backlog, pid, beacon) =
+            (backlog.clone(), std::process::id(), Beacon::of_this_thread());
+        Ok(Self { backlog, me, pid, slot, beacon, taken: Vec::new(), batch: Vec::new() })
     }
 
     /// A child that a handler has forked must leave the calls to its parent.
     fn check_process(&self) -> Result<()> {
-        if self.line.heap().member_id()?.0 == self.me.0 {
+        if self.backlog.heap().member_id()?.0 == self.me.0 {
             return Ok(());
         }
         Err(Error::Invalid(
@@ -67,8 +68,8 @@ impl Server {
         ))
     }
 
-    fn post(&self) -> Option<&Post> {
-        self.line.state().roster.servers.get(self.post?)
+    fn slot(&self) -> Option<&Slot> {
+        self.backlog.state().roster.servers.get(self.slot?)
     }
 
     /// Waits for `most` calls, or until the first has waited for `max_wait`. Starts those, and
@@ -81,12 +82,12 @@ impl Server {
     ) -> Result<usize> {
         self.check_process()?;
         self.deliver(deadline)?;
-        if let (Some(beacon), Some(post)) = (&self.beacon, self.post()) {
+        if let (Some(beacon), Some(slot)) = (&self.beacon, self.slot()) {
             // SAFETY: see `drop`.
-            unsafe { beacon.light(&post.beacon.0) };
+            unsafe { beacon.light(&slot.beacon.0) };
         }
         cuda::upkeep::during_call();
-        self.line.heap().watch_if_large();
+        self.backlog.heap().watch_if_large();
         while self.batch.is_empty() {
             self.gather(most, max_wait, deadline)?;
             if self.taken.is_empty() {
@@ -94,43 +95,48 @@ impl Server {
             }
             self.start()?;
         }
-        self.post().inspect(|post| post.calls.init(self.batch.len() as u32));
+        self.slot().inspect(|slot| slot.calls.init(self.batch.len() as u32));
         Ok(self.batch.len())
     }
 
     /// It takes none only if the service has been shut down.
     fn gather(&mut self, most: usize, max_wait: Duration, deadline: &Deadline<'_>) -> Result<()> {
-        let Self { line, taken, .. } = self;
-        let mut outcome = Taking::Open;
-        while taken.is_empty() && outcome != Taking::Closed {
+        let Self { backlog, taken, .. } = self;
+        let mut outcome = Taken::MayTakeMore;
+        while taken.is_empty() && outcome != Taken::BatchComplete {
             let brief = match outcome {
-                Taking::Unripe(left) => Some(deadline.for_at_most(left)),
+                Taken::BatchNotFull(left) => Some(deadline.for_at_most(left)),
                 _ => None,
             };
             let look = || {
-                Ok(Some(line.take(taken, most, max_wait, deadline)?).filter(|found| match found {
-                    Taking::Open => !taken.is_empty(),
-                    Taking::Closed => true,
-                    Taking::Unripe(_) => brief.is_none(),
-                }))
+                Ok(Some(backlog.take(taken, most, max_wait, deadline)?).filter(
+                    |found| match found {
+                        Taken::MayTakeMore => !taken.is_empty(),
+                        Taken::BatchComplete => true,
+                        Taken::BatchNotFull(_) => brief.is_none(),
+                    },
+                ))
             };
-            let found =
-                line.channel.wait(Awaiting::Arrival, brief.as_ref().unwrap_or(deadline), look)?;
-            outcome = found.or(brief.map(|_| Taking::Open)).ok_or(Error::Empty)?;
+            let found = backlog.channel.wait(
+                Awaiting::Arrival,
+                brief.as_ref().unwrap_or(deadline),
+                look,
+            )?;
+            outcome = found.or(brief.map(|_| Taken::MayTakeMore)).ok_or(Error::Empty)?;
         }
-        while outcome == Taking::Open && line.waiting() != 0 {
-            outcome = line.take(taken, most, max_wait, deadline)?;
+        while outcome == Taken::MayTakeMore && backlog.waiting() != 0 {
+            outcome = backlog.take(taken, most, max_wait, deadline)?;
         }
         // The wake-ups for those that are left may all have come to this server.
-        if !max_wait.is_zero() && line.waiting() != 0 {
-            line.channel.state().arrivals.0.notify(1);
+        if !max_wait.is_zero() && backlog.waiting() != 0 {
+            backlog.channel.state().arrivals.0.notify(1);
         }
         Ok(())
     }
 
     /// Starts those of the calls taken that somebody still waits for.
     fn start(&mut self) -> Result<()> {
-        let (heap, mut liveness, now) = (self.line.heap(), Liveness::default(), sys::micros());
+        let (heap, mut liveness, now) = (self.backlog.heap(), Liveness::default(), sys::micros());
         for call in self.taken.drain(..) {
             let body = CallBody::of(&call)?;
             if (1..=now).contains(&body.expires_at.get()) {
@@ -138,7 +144,7 @@ impl Server {
                 continue;
             }
             body.takers_pid.init(self.pid);
-            body.takers_post.init(self.post.map_or(u32::MAX, |number| number as u32));
+            body.takers_slot.init(self.slot.map_or(u32::MAX, |number| number as u32));
             let is_fresh = now.wrapping_sub(body.made_at.get()) < FRESH_MICROS;
             if (is_fresh || liveness.of(heap, body.caller.get()))
                 && body.advance(Phase::Waiting, Phase::Running)
@@ -157,7 +163,7 @@ impl Server {
 
     /// The request of a call of the batch. After an error it can be opened again.
     pub fn open(&mut self, index: usize, deadline: &Deadline<'_>) -> Result<Contents> {
-        let (retries, heap) = (self.line.state().retries.get(), self.line.heap().clone());
+        let (retries, heap) = (self.backlog.state().retries.get(), self.backlog.heap().clone());
         let Started { call, request, .. } = self.started(index)?;
         // If it may go to another server, no write of this one's must reach it.
         let is_kept = CallBody::of(call)?.deaths.get() < retries;
@@ -241,9 +247,9 @@ impl Server {
             }
         }
         if doorbells != 0 {
-            self.line.heap().ring(doorbells);
+            self.backlog.heap().ring(doorbells);
         }
-        self.post().inspect(|post| post.calls.init(0));
+        self.slot().inspect(|slot| slot.calls.init(0));
         self.batch.clear();
         Ok(())
     }
@@ -257,7 +263,7 @@ impl Server {
             body.changed.notify(u32::MAX);
             doorbells |= body.doorbell.get();
         }
-        self.line.heap().ring(doorbells);
+        self.backlog.heap().ring(doorbells);
         Ok(())
     }
 }
@@ -265,13 +271,13 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.check_process().is_ok() {
-            if let (Some(beacon), Some(post)) = (&self.beacon, self.post())
-                && !beacon.put_out(&post.beacon.0)
+            if let (Some(beacon), Some(slot)) = (&self.beacon, self.slot())
+                && !beacon.put_out(&slot.beacon.0)
             {
                 // The kernel reads the word when the beacon's thread ends.
-                std::mem::forget(self.line.heap().clone());
+                std::mem::forget(self.backlog.heap().clone());
             }
-            self.post().inspect(|post| post.member.init(0));
+            self.slot().inspect(|slot| slot.member.init(0));
             self.leave().or_report(NOT_FREED);
         }
     }

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
-use super::backlog::Line;
-use super::client::{Pending, Survey, WATCH_PERIOD};
+use super::backlog::Backlog;
+use super::client::{Pending, ServerLiveness, WATCH_PERIOD};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::descriptors::doorbells::take_ring;
@@ -18,19 +18,20 @@ use crate::sys::kept::Kept;
 
 /// Each call has a `T` of its caller's.
 pub struct Tracker<T> {
-    line: Arc<Line>,
+    backlog: Arc<Backlog>,
     epoll: Kept,
     pub(super) doorbell: u32,
     /// By sequence number. It is never locked around a wait.
     calls: Mutex<BTreeMap<u64, (Arc<Pending>, T)>>,
-    surveyed_at: U64,
+    checked_at: U64,
 }
 
 impl<T> Tracker<T> {
-    pub(super) fn new(line: &Arc<Line>, deadline: &Deadline<'_>) -> Result<Self> {
-        let (epoll, doorbell) = line.heap().listen(line.channel.hold().index() % 31, deadline)?;
-        let (calls, surveyed_at) = Default::default();
-        Ok(Self { line: line.clone(), epoll, doorbell, calls, surveyed_at })
+    pub(super) fn new(backlog: &Arc<Backlog>, deadline: &Deadline<'_>) -> Result<Self> {
+        let (epoll, doorbell) =
+            backlog.heap().listen(backlog.channel.hold().index() % 31, deadline)?;
+        let (calls, checked_at) = Default::default();
+        Ok(Self { backlog: backlog.clone(), epoll, doorbell, calls, checked_at })
     }
 
     /// It becomes readable when a call may have ended. Call [`ended`](Self::ended) then, and every
@@ -41,7 +42,7 @@ impl<T> Tracker<T> {
 
     /// Makes the descriptor readable.
     pub fn wake(&self) {
-        self.line.heap().ring(self.doorbell);
+        self.backlog.heap().ring(self.doorbell);
     }
 
     /// The number of calls that it follows.
@@ -91,21 +92,21 @@ impl<T> Tracker<T> {
     /// their tags in the order of their ends.
     pub fn ended(&self, deadline: &Deadline<'_>) -> Result<Vec<T>> {
         take_ring(&self.epoll);
-        let heap = self.line.heap();
+        let heap = self.backlog.heap();
         let now = sys::millis();
-        let is_due = now >= self.surveyed_at.get() + WATCH_PERIOD.as_millis() as u64 / 2;
-        let mut survey = is_due.then(Survey::default);
+        let is_due = now >= self.checked_at.get() + WATCH_PERIOD.as_millis() as u64 / 2;
+        let mut servers = is_due.then(ServerLiveness::default);
         if is_due {
-            self.surveyed_at.init(now);
+            self.checked_at.init(now);
             heap.before_sleep();
         }
         // After a shutdown, a call can end without having been taken.
-        let is_over = self.line.is_shut_down()
-            && (self.line.waiting() == 0 || (is_due && self.line.servers() == 0));
+        let is_over = self.backlog.is_shut_down()
+            && (self.backlog.waiting() == 0 || (is_due && self.backlog.servers() == 0));
         let mut calls =
-            self.up_to(if is_over { u64::MAX } else { self.line.state().taken_up_to.get() });
+            self.up_to(if is_over { u64::MAX } else { self.backlog.state().taken_up_to.get() });
         // The last first, since each that is taken back goes to the front.
-        calls.iter().rev().try_for_each(|call| call.look_after(survey.as_mut(), deadline))?;
+        calls.iter().rev().try_for_each(|call| call.check_server(servers.as_mut(), deadline))?;
         calls.retain(|call| call.has_ended());
         calls.sort_by_key(|call| call.answered_at());
         Ok(calls.iter().filter_map(|call| self.remove(call)).collect())

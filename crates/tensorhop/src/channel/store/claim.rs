@@ -13,8 +13,9 @@ use super::pins;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
-use crate::heap::members::status::{Operation, ShownWait};
+use crate::heap::members::status::Operation;
 use crate::sys::fault_point;
+use crate::waiting::Sleeper;
 
 /// How often a waiter looks whether the maker lives.
 const PERIOD: Duration = Duration::from_millis(40);
@@ -34,7 +35,8 @@ impl Claim {
     ) -> Result<Option<Self>> {
         key.check_length()?;
         let (heap, changes) = (store.heap(), &layout::state(store)?.channel.arrivals.0);
-        let (mut prepared, mut shown) = (None::<(Hold, Hold)>, None);
+        let (mut prepared, mut sleeper) =
+            (None::<(Hold, Hold)>, Sleeper::on(store, Operation::Get));
         loop {
             let stamp = changes.stamp();
             let mut change = Change::begin(store, deadline)?;
@@ -55,11 +57,7 @@ impl Claim {
                 continue;
             }
             let slice = deadline.slice().ok_or(Error::StillMaking)?.min(PERIOD);
-            shown.get_or_insert_with(|| ShownWait::new(&**heap, Operation::Get, store.index()));
-            deadline.pause(|| {
-                heap.before_sleep();
-                changes.sleep(stamp, slice);
-            })?;
+            deadline.pause(|| sleeper.sleep(slice, |limit| changes.sleep(stamp, limit)))?;
         }
     }
 }

@@ -8,8 +8,7 @@ use super::claim::Claim;
 use super::entry::{Entry, Key};
 use super::layout::{self, StoreState};
 use super::pins::{self, Kept, Pins};
-use crate::channel::base::{Channel, STORE};
-use crate::channel::naming::Naming;
+use crate::channel::base::{Channel, ChannelKind, ChannelType};
 use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::{During, Error, Result, bytes};
@@ -71,42 +70,33 @@ impl Stored {
     }
 }
 
-impl Store {
-    fn on(channel: Channel) -> Result<Self> {
-        layout::state(channel.hold())?;
-        Ok(Self { pins: Pins::new(channel.hold()), channel })
-    }
+impl ChannelType for Store {
+    const KIND: ChannelKind = ChannelKind::Store;
+    type Options = StoreOptions;
 
-    /// Makes one in this process's home heap.
-    pub fn create(
-        options: StoreOptions,
-        naming: Naming<'_>,
-        deadline: &Deadline<'_>,
-    ) -> Result<Self> {
+    fn check(options: StoreOptions) -> Result<()> {
         if options.evicts && options.maxbytes == 0 {
             return Err(Error::Invalid("a store that evicts needs a maxbytes".into()));
         }
-        let make = || {
-            let channel = Channel::make::<StoreState>(STORE, deadline)?;
-            let state = layout::state(channel.hold())?;
-            state.channel.settings.0.maxbytes.init(options.maxbytes);
-            state.evicts.init(options.evicts.into());
-            state.index.0.seed.init(sys::random().during("draw a random number")?);
-            Ok(channel)
-        };
-        Self::on(Channel::named(STORE, naming, make, deadline)?)
+        Ok(())
     }
 
-    /// Joins the one that has this name.
-    pub fn open(name: &str, deadline: &Deadline<'_>) -> Result<Self> {
-        Self::on(Channel::open(STORE, name, deadline)?)
+    fn make(options: StoreOptions, deadline: &Deadline<'_>) -> Result<Channel> {
+        let channel = Channel::make::<StoreState>(Self::KIND, deadline)?;
+        let state = layout::state(channel.hold())?;
+        channel.settings().maxbytes.init(options.maxbytes);
+        state.evicts.init(options.evicts.into());
+        state.index.0.seed.init(sys::random().during("draw a random number")?);
+        Ok(channel)
     }
 
-    /// The one that a redeemed ticket holds.
-    pub fn attach(hold: Hold) -> Result<Self> {
-        Self::on(Channel::attach(hold, STORE)?)
+    fn new(channel: Channel) -> Result<Self> {
+        layout::state(channel.hold())?;
+        Ok(Self { pins: Pins::new(channel.hold()), channel })
     }
+}
 
+impl Store {
     #[inline]
     fn hold(&self) -> &Hold {
         self.channel.hold()

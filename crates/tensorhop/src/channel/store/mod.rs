@@ -1,6 +1,5 @@
 //! The store: values by key, which readers find and keep without a lock.
 
-pub(crate) mod api;
 mod change;
 pub(crate) mod claim;
 mod entry;

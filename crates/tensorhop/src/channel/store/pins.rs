@@ -27,7 +27,7 @@ use crate::sys::janitor::Chore;
 
 /// A reader takes the lock after it has met this many changes in a row, as when their writer is dead.
 const TRIES: usize = 200;
-const MOMENT: Wait<'_> = Wait::For(Duration::from_millis(4));
+const BRIEF_WAIT: Wait<'_> = Wait::For(Duration::from_millis(4));
 
 static ALL: Guarded<Vec<Weak<Pins>>> = Guarded::new(Vec::new());
 static HOOKS: Hooks = Hooks { prepare: before_fork, parent: || {}, child: in_child };
@@ -65,10 +65,10 @@ enum Slot {
 /// An entry that stays allocated while this lives.
 pub(super) struct Kept {
     pub(super) id: BlockId,
-    by: Means,
+    by: KeptBy,
 }
 
-enum Means {
+enum KeptBy {
     Pin(Arc<Pins>, usize),
     Hold(#[allow(dead_code)] Hold),
 }
@@ -94,7 +94,7 @@ fn in_child() {
 
 /// Frees what is of no more use in a store. Says whether any may be left.
 pub(crate) fn collect(store: &Hold) -> Result<bool> {
-    Change::begin(store, MOMENT)?.collect()
+    Change::begin(store, BRIEF_WAIT)?.collect()
 }
 
 /// The same for every store that this process has.
@@ -185,13 +185,12 @@ impl Inner {
 }
 
 /// What a look at the table without the lock has shown.
-enum Sighting {
+enum Lookup {
     Nothing,
     Pinned(Kept),
     /// An entry that was there, and that could not be pinned.
-    Seen(BlockId),
-    /// The table has changed.
-    Blurred,
+    NotPinned(BlockId),
+    TableChanged,
 }
 
 impl Pins {
@@ -219,7 +218,7 @@ impl Pins {
         let mut inner = self.inner.lock();
         let had_pins = inner.taken != 0;
         inner.is_closed = true;
-        inner.turn_into_holds(MOMENT).or_report(NOT_FREED);
+        inner.turn_into_holds(BRIEF_WAIT).or_report(NOT_FREED);
         let store = inner.leave_if_done();
         drop(inner);
         store.filter(|_| had_pins).inspect(collect_soon);
@@ -227,18 +226,18 @@ impl Pins {
 
     /// Looks for the `nth` entry that has this hash, in the table as it was at `version`.
     #[inline]
-    fn look(self: &Arc<Self>, state: &StoreState, hash: u32, nth: usize, version: u64) -> Sighting {
+    fn look(self: &Arc<Self>, state: &StoreState, hash: u32, nth: usize, version: u64) -> Lookup {
         let heap = &*self.heap;
         let is_same = || {
             fence(SeqCst);
             state.index.0.version.get() == version
         };
         let Some((_, record)) = Table::of(heap, state).candidates(hash).nth(nth) else {
-            return if is_same() { Sighting::Nothing } else { Sighting::Blurred };
+            return if is_same() { Lookup::Nothing } else { Lookup::TableChanged };
         };
         let index = heap.hold(record).map_or(0, |record| record.block.get());
         let Ok(id) = heap.block(index).map(|block| BlockId::of(index, block)) else {
-            return Sighting::Blurred;
+            return Lookup::TableChanged;
         };
         let mut inner = self.inner.lock();
         if inner.row.is_none() {
@@ -246,17 +245,17 @@ impl Pins {
         }
         let slot = inner.taken.trailing_ones() as usize;
         let Some(pin) = inner.row.and_then(|row| state.rows[row].pins.get(slot)) else {
-            return if is_same() { Sighting::Seen(id) } else { Sighting::Blurred };
+            return if is_same() { Lookup::NotPinned(id) } else { Lookup::TableChanged };
         };
         pin.0.store(record, SeqCst);
         fault_point();
         if !is_same() {
             // The writer that has seen this pin leaves the entry to its janitor.
             pin.0.store(0, SeqCst);
-            return Sighting::Blurred;
+            return Lookup::TableChanged;
         }
         (inner.slots[slot], inner.taken) = (Slot::Pinned(id), inner.taken | 1 << slot);
-        Sighting::Pinned(Kept { id, by: Means::Pin(self.clone(), slot) })
+        Lookup::Pinned(Kept { id, by: KeptBy::Pin(self.clone(), slot) })
     }
 
     /// The entry that has this key. `store` is the one that these pins are for.
@@ -278,10 +277,10 @@ impl Pins {
             }
             for nth in 0.. {
                 let kept = match self.look(state, key.hash, nth, version) {
-                    Sighting::Nothing => return Ok(None),
-                    Sighting::Pinned(kept) => Some(kept),
-                    Sighting::Seen(id) => heap.hold_by_id(id, deadline)?.map(Kept::from),
-                    Sighting::Blurred => None,
+                    Lookup::Nothing => return Ok(None),
+                    Lookup::Pinned(kept) => Some(kept),
+                    Lookup::NotPinned(id) => heap.hold_by_id(id, deadline)?.map(Kept::from),
+                    Lookup::TableChanged => None,
                 };
                 let Some(kept) = kept else { continue 'anew };
                 if Entry::at(heap, kept.id.index())?.key == key.bytes {
@@ -317,14 +316,14 @@ impl Pins {
 
 impl From<Hold> for Kept {
     fn from(hold: Hold) -> Self {
-        Self { id: hold.id(), by: Means::Hold(hold) }
+        Self { id: hold.id(), by: KeptBy::Hold(hold) }
     }
 }
 
 impl Drop for Kept {
     #[inline]
     fn drop(&mut self) {
-        let Means::Pin(pins, slot) = &self.by else { return };
+        let KeptBy::Pin(pins, slot) = &self.by else { return };
         let mut inner = pins.inner.lock();
         if matches!(inner.slots[*slot], Slot::Stuck) {
             return;

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use super::handle::{self, StoreOptions, Stored};
-use crate::channel::naming::Naming;
+use super::builder::{Build, Builder};
+use crate::channel::open::{Naming, Open};
+use crate::channel::store::handle::{self, StoreOptions, Stored};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::message::body::Reader;
@@ -28,11 +29,14 @@ use crate::message::value::{Value, with_draft};
 pub struct Store(pub(crate) handle::Store);
 
 /// The settings of a new [`Store`].
-#[derive(Clone, Default)]
-#[must_use]
-pub struct StoreBuilder {
-    options: StoreOptions,
-    name: Option<String>,
+pub type StoreBuilder = Builder<StoreOptions>;
+
+impl Build for StoreOptions {
+    type Channel = Store;
+
+    fn build(self, naming: Naming<'_>) -> Result<Store> {
+        handle::Store::create(self, naming, &Deadline::after(None)).map(Store)
+    }
 }
 
 fn forever() -> Deadline<'static> {
@@ -55,23 +59,6 @@ impl StoreBuilder {
     pub fn evict(mut self) -> Self {
         self.options.evicts = true;
         self
-    }
-
-    /// As [`QueueBuilder::name`](crate::QueueBuilder::name).
-    pub fn name(mut self, name: &str) -> Self {
-        self.name = Some(name.into());
-        self
-    }
-
-    /// Makes the store.
-    pub fn create(self) -> Result<Store> {
-        let naming = Naming::new(self.name.as_deref(), false);
-        handle::Store::create(self.options, naming, &forever()).map(Store)
-    }
-
-    /// As [`QueueBuilder::open_or_create`](crate::QueueBuilder::open_or_create).
-    pub fn open_or_create(self, name: &str) -> Result<Store> {
-        handle::Store::create(self.options, Naming::Lasting(name), &forever()).map(Store)
     }
 }
 

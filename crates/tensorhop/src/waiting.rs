@@ -8,20 +8,16 @@
 //! One that keeps losing messages to other waiters naps too, briefly: they would all fight for the lock.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::Result;
-use crate::heap::Heap;
 use crate::heap::members::status::{Operation, ShownWait};
+use crate::heap::{Heap, Hold};
 use crate::shm::signal::Signal;
-use crate::sys::{self, futex::Futex};
+use crate::sys::{self, futex::Futex, spin::Spinner};
 
-const LONGEST_SPIN: Duration = Duration::from_micros(120);
-/// After this many failed spins in a row, only one wait in `RETRY_EVERY` spins.
-const TOLERATED_FAILURES: u32 = 3;
-const RETRY_EVERY: u32 = 32;
 /// The sleep of a process that has CUDA memory to give back as soon as its streams allow.
 const SHORT_SLEEP: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(1500);
@@ -30,21 +26,60 @@ const LOSERS_NAP: Duration = Duration::from_micros(30);
 /// A channel is busy while others handle a change at least this often.
 const BUSY_MICROS: u32 = 50;
 
+/// The sleeps of one call. Before each, it does the housekeeping that an idle process owes.
+pub(crate) struct Sleeper<'a> {
+    heap: &'a Heap,
+    /// What `tensorhop top` is to show from the first sleep on, with the index of the block.
+    to_show: Option<(Operation, u32)>,
+    shown: Option<ShownWait<&'a Heap>>,
+}
+
+impl<'a> Sleeper<'a> {
+    #[inline]
+    pub(crate) fn on(block: &'a Hold, operation: Operation) -> Self {
+        Self { to_show: Some((operation, block.index())), ..Self::unshown(block.heap()) }
+    }
+
+    #[inline]
+    pub(crate) fn unshown(heap: &'a Heap) -> Self {
+        Self { heap, to_show: None, shown: None }
+    }
+
+    /// Gives `sleep` the time that it may take, which is at most `limit`. Call it outside the runtime.
+    pub(crate) fn sleep<T>(&mut self, limit: Duration, sleep: impl FnOnce(Duration) -> T) -> T {
+        if let Some((operation, block)) = self.to_show.take() {
+            self.shown = Some(ShownWait::new(self.heap, operation, block));
+        }
+        self.heap.before_sleep();
+        sleep(if cuda::upkeep::before_sleep() { limit.min(SHORT_SLEEP) } else { limit })
+    }
+
+    /// Ends a wait that got nothing.
+    pub(crate) fn time_out<T>(self) -> Option<T> {
+        self.shown.map(ShownWait::time_out).and(None)
+    }
+}
+
 /// What a call waits on.
 pub(crate) struct Target<'a> {
-    pub(crate) heap: &'a Heap,
+    pub(crate) block: &'a Hold,
     pub(crate) signal: &'a Signal,
-    /// For `tensorhop top`, with the index of the block.
-    pub(crate) shown: (Operation, u32),
+    pub(crate) operation: Operation,
     /// For a sender: what ends its nap early, once the others no longer keep the queue supplied.
     pub(crate) running_low: Option<&'a Signal>,
 }
 
-/// One process's experience of waiting on one channel.
+impl<'a> Target<'a> {
+    #[inline]
+    pub(crate) fn new(block: &'a Hold, signal: &'a Signal, operation: Operation) -> Self {
+        Self { block, signal, operation, running_low: None }
+    }
+}
+
+/// How one process's waits on one signal have gone lately.
 #[derive(Default)]
 pub(crate) struct Waiter {
-    /// Spinning fails when the peer is slow, or needs this very core.
-    failures: AtomicU32,
+    spinner: Spinner,
     /// The signal's stamp and the time when this process last had to wait, and its calls since.
     /// Threads may lose each other's updates, which only blurs an estimate.
     last_stamp: AtomicU32,
@@ -54,7 +89,7 @@ pub(crate) struct Waiter {
 
 impl Waiter {
     /// Whether, since this process last waited, others kept a busy channel going without it.
-    fn is_surplus(&self, stamp: u32) -> bool {
+    fn is_not_needed(&self, stamp: u32) -> bool {
         let (now, mine) = (sys::micros() as u32, self.calls.swap(0, Relaxed));
         let elapsed = now.wrapping_sub(self.last_micros.swap(now, Relaxed));
         let others =
@@ -62,31 +97,16 @@ impl Waiter {
         others > mine.saturating_mul(2).max(2) && elapsed / others < BUSY_MICROS
     }
 
-    fn spin(&self, signal: &Signal, stamp: u32, limit: Duration) -> bool {
-        let failures = self.failures.load(Relaxed);
-        let mut changed = false;
-        if failures < TOLERATED_FAILURES || failures.is_multiple_of(RETRY_EVERY) {
-            let began = Instant::now();
-            while !changed && began.elapsed() < limit.min(LONGEST_SPIN) {
-                changed = (0..16).any(|_| {
-                    std::hint::spin_loop();
-                    signal.stamp() != stamp
-                });
-            }
-        }
-        self.failures.store(if changed { 0 } else { failures.wrapping_add(1) }, Relaxed);
-        changed
-    }
-
     /// Calls `attempt` until it gives something, or the time is up.
     #[inline]
     pub(crate) fn until<T>(
         &self,
-        &Target { heap, signal, shown, running_low }: &Target<'_>,
+        &Target { block, signal, operation, running_low }: &Target<'_>,
         deadline: &Deadline<'_>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (mut may_spin, mut display, mut losses, mut previous) = (true, None, 0u32, None);
+        let (heap, mut sleeper) = (block.heap(), Sleeper::on(block, operation));
+        let (mut may_spin, mut losses, mut previous) = (true, 0u32, None);
         // The first attempt leaves the signal's cache line with the other side, which writes it.
         let mut stamp = None;
         loop {
@@ -95,10 +115,7 @@ impl Waiter {
                 return Ok(Some(done));
             }
             let Some(slice) = deadline.slice() else {
-                if let Some(display) = display {
-                    ShownWait::time_out(display);
-                }
-                return Ok(None);
+                return Ok(sleeper.time_out());
             };
             let Some(seen) = stamp else {
                 stamp = Some(signal.stamp());
@@ -107,7 +124,7 @@ impl Waiter {
             let has_lost = previous.replace(seen).is_some_and(|previous| previous != seen);
             losses = if has_lost { losses + 1 } else { 0 };
             may_spin = deadline.pause(|| {
-                if (running_low.is_some() || heap.is_crowded()) && self.is_surplus(seen) {
+                if (running_low.is_some() || heap.is_crowded()) && self.is_not_needed(seen) {
                     match running_low {
                         Some(signal) => signal.sleep(signal.stamp(), slice.min(NAP)),
                         None => Futex::default().wait(0, slice.min(NAP)),
@@ -118,15 +135,14 @@ impl Waiter {
                     Futex::default().wait(0, slice.min(LOSERS_NAP * losses.min(8)));
                     return true;
                 }
-                if may_spin && self.spin(signal, seen, slice) {
+                let has_changed = |_| {
+                    std::hint::spin_loop();
+                    signal.stamp() != seen
+                };
+                if may_spin && self.spinner.spin(slice, || (0..16).any(has_changed)) {
                     return true;
                 }
-                display.get_or_insert_with(|| ShownWait::new(heap, shown.0, shown.1));
-                heap.before_sleep();
-                signal.sleep(
-                    seen,
-                    if cuda::upkeep::before_sleep() { slice.min(SHORT_SLEEP) } else { slice },
-                );
+                sleeper.sleep(slice, |limit| signal.sleep(seen, limit));
                 false
             })?;
             stamp = Some(signal.stamp());

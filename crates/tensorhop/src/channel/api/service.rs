@@ -4,10 +4,11 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::client::Ending;
-use super::handle::{self, ServiceOptions, as_timeout};
-use super::server::Server;
-use crate::channel::naming::Naming;
+use super::builder::{Build, Builder};
+use crate::channel::open::{Naming, Open};
+use crate::channel::service::client::Ending;
+use crate::channel::service::handle::{self, ServiceOptions, as_timeout};
+use crate::channel::service::server::Server;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::message::value::{Value, with_draft};
@@ -32,11 +33,14 @@ use crate::message::value::{Value, with_draft};
 pub struct Service(pub(crate) handle::Service);
 
 /// The settings of a new [`Service`].
-#[derive(Clone, Default)]
-#[must_use]
-pub struct ServiceBuilder {
-    options: ServiceOptions,
-    name: Option<String>,
+pub type ServiceBuilder = Builder<ServiceOptions>;
+
+impl Build for ServiceOptions {
+    type Channel = Service;
+
+    fn build(self, naming: Naming<'_>) -> Result<Service> {
+        handle::Service::create(self, naming, &Deadline::after(None)).map(Service)
+    }
 }
 
 fn forever() -> Deadline<'static> {
@@ -54,23 +58,6 @@ impl ServiceBuilder {
     pub fn retries(mut self, retries: u32) -> Self {
         self.options.retries = retries;
         self
-    }
-
-    /// As [`QueueBuilder::name`](crate::QueueBuilder::name).
-    pub fn name(mut self, name: &str) -> Self {
-        self.name = Some(name.into());
-        self
-    }
-
-    /// Makes the service.
-    pub fn create(self) -> Result<Service> {
-        let naming = Naming::new(self.name.as_deref(), false);
-        handle::Service::create(self.options, naming, &forever()).map(Service)
-    }
-
-    /// As [`QueueBuilder::open_or_create`](crate::QueueBuilder::open_or_create).
-    pub fn open_or_create(self, name: &str) -> Result<Service> {
-        handle::Service::create(self.options, Naming::Lasting(name), &forever()).map(Service)
     }
 }
 

@@ -1,24 +1,18 @@
-//! The channels of the Rust API, which carry [`Value`]s.
+//! The queue of the Rust API.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::latest;
-use super::naming::Naming;
-use super::queue::handle;
-use super::queue::handle::Options;
-use super::queue::limits::Turn;
-use super::queue::receiving::Failure;
+use super::builder::{Build, Builder};
+use crate::channel::open::{Naming, Open};
+use crate::channel::queue::handle::{self, QueueOptions};
+use crate::channel::queue::limits::Turn;
+use crate::channel::queue::receiving::Failure;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::message::open::Delivery;
 use crate::message::value::{Value, with_draft};
-
-fn read(delivery: &mut Delivery, deadline: &Deadline<'_>) -> Result<Value> {
-    Value::decode(&delivery.open(deadline)?)
-}
 
 /// A queue between any number of threads and processes. A `fork` shares it, and so does a name.
 ///
@@ -42,11 +36,14 @@ fn read(delivery: &mut Delivery, deadline: &Deadline<'_>) -> Result<Value> {
 pub struct Queue(pub(crate) handle::Queue);
 
 /// The settings of a new [`Queue`].
-#[derive(Clone, Default)]
-#[must_use]
-pub struct QueueBuilder {
-    options: Options,
-    name: Option<String>,
+pub type QueueBuilder = Builder<QueueOptions>;
+
+impl Build for QueueOptions {
+    type Channel = Queue;
+
+    fn build(self, naming: Naming<'_>) -> Result<Queue> {
+        handle::Queue::create(self, naming, &Deadline::after(None)).map(Queue)
+    }
 }
 
 impl QueueBuilder {
@@ -67,26 +64,6 @@ impl QueueBuilder {
     pub fn drop_oldest(mut self) -> Self {
         self.options.drop_oldest = true;
         self
-    }
-
-    /// Lets the same user's other programs open it, until it is dropped. A name with a `/` is the
-    /// path of a socket file.
-    pub fn name(mut self, name: &str) -> Self {
-        self.name = Some(name.into());
-        self
-    }
-
-    /// Makes the queue.
-    pub fn create(self) -> Result<Queue> {
-        let naming = Naming::new(self.name.as_deref(), false);
-        handle::Queue::create(self.options, naming, &Deadline::after(None)).map(Queue)
-    }
-
-    /// Joins the queue that has this name, or makes it with these settings if there is none. A name
-    /// that is made so lasts for as long as anybody who opened it has it.
-    pub fn open_or_create(self, name: &str) -> Result<Queue> {
-        handle::Queue::create(self.options, Naming::Lasting(name), &Deadline::after(None))
-            .map(Queue)
     }
 }
 
@@ -122,7 +99,7 @@ impl Queue {
         let deadline = Deadline::after(timeout);
         let taken = self.0.take(most, &deadline)?;
         let judge = |e: &Error| if e.is_transient() { Failure::Passing } else { Failure::Lasting };
-        self.0.open_all(taken, |delivery| read(delivery, &deadline), judge)
+        self.0.open_all(taken, |delivery| Value::decode(&delivery.open(&deadline)?), judge)
     }
 
     /// The number of messages in it.
@@ -139,48 +116,5 @@ impl Queue {
     /// once the queue is empty.
     pub fn shutdown(&self) -> Result<()> {
         self.0.shut_down(false, &Deadline::after(None))
-    }
-}
-
-/// One value with many readers, such as model weights or a camera's newest frame.
-///
-/// ```
-/// use tensorhop::{Latest, Value};
-///
-/// let latest = Latest::new(None)?;
-/// latest.publish(&"old".into())?;
-/// assert_eq!(latest.publish(&"new".into())?, 2);
-/// assert!(matches!(latest.get(0, None)?, (2, Value::Str(text)) if text == "new"));
-/// # Ok::<(), tensorhop::Error>(())
-/// ```
-pub struct Latest(pub(crate) latest::Latest);
-
-impl Latest {
-    /// Makes one with no value yet. Names are as for [`QueueBuilder::name`].
-    pub fn new(name: Option<&str>) -> Result<Self> {
-        latest::Latest::create(Naming::new(name, false), &Deadline::after(None)).map(Self)
-    }
-
-    /// Joins the one that has this name, or makes it, as [`QueueBuilder::open_or_create`] does.
-    pub fn open_or_create(name: &str) -> Result<Self> {
-        latest::Latest::create(Naming::Lasting(name), &Deadline::after(None)).map(Self)
-    }
-
-    /// Joins the one that has this name, waiting for it to appear.
-    pub fn open(name: &str, timeout: Option<Duration>) -> Result<Self> {
-        latest::Latest::open(name, &Deadline::after(timeout)).map(Self)
-    }
-
-    /// Replaces the value with a snapshot, and returns its version, counted from 1.
-    pub fn publish(&self, value: &Value) -> Result<u64> {
-        // SAFETY: see `with_draft`.
-        with_draft(value, |draft| unsafe { self.0.publish(draft, &Deadline::after(None)) })
-    }
-
-    /// Waits for a version after `newer_than`, and returns it with its value, which is read-only.
-    pub fn get(&self, newer_than: u64, timeout: Option<Duration>) -> Result<(u64, Value)> {
-        let deadline = Deadline::after(timeout);
-        let (version, mut delivery) = self.0.get(newer_than, &deadline)?;
-        Ok((version, read(&mut delivery, &deadline)?))
     }
 }

@@ -1,11 +1,12 @@
-//! Making and finding channels by name.
+//! Making channels of any kind, and finding them by name or by ticket.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::base::{Channel, describe};
-use crate::deadline::Deadline;
+use super::base::{Channel, ChannelKind, ChannelType};
+use super::reclaim;
+use crate::deadline::{Backoff, Deadline};
 use crate::error::{Error, Result};
-use crate::heap::kind::Kind;
+use crate::heap::Hold;
 use crate::link::address::Name;
 use crate::link::names::{self, Offer};
 
@@ -27,18 +28,43 @@ impl<'a> Naming<'a> {
     }
 }
 
+/// The constructors of every kind of channel.
+pub trait Open: ChannelType {
+    /// Makes one in this process's home heap, or joins the one that has a lasting name already.
+    fn create(options: Self::Options, naming: Naming<'_>, deadline: &Deadline<'_>) -> Result<Self> {
+        Self::check(options)?;
+        handle_on(Channel::named(Self::KIND, naming, || Self::make(options, deadline), deadline)?)
+    }
+
+    /// Waits for the one that has this name, and joins it.
+    fn open(name: &str, deadline: &Deadline<'_>) -> Result<Self> {
+        handle_on(Channel::await_name(Some(Self::KIND), name, deadline)?)
+    }
+
+    /// The one that a redeemed ticket holds.
+    fn attach(hold: Hold) -> Result<Self> {
+        handle_on(Channel::attach(hold, Self::KIND)?)
+    }
+}
+
+impl<T: ChannelType> Open for T {}
+
+fn handle_on<T: ChannelType>(channel: Channel) -> Result<T> {
+    channel.heap().set_shrinker(reclaim::in_all_channels);
+    T::new(channel)
+}
+
 /// Calls `attempt` until it gives a channel. `None` on timeout.
 fn poll(
     deadline: &Deadline<'_>,
     mut attempt: impl FnMut() -> Result<Option<Channel>>,
 ) -> Result<Option<Channel>> {
-    let began = Instant::now();
+    let mut backoff = Backoff::between(Duration::from_millis(1), Duration::from_millis(20));
     loop {
         if let Some(channel) = attempt()? {
             return Ok(Some(channel));
         }
-        let waited = began.elapsed().clamp(Duration::from_millis(16), Duration::from_millis(320));
-        if !deadline.back_off(waited)? {
+        if !backoff.sleep(deadline)? {
             return Ok(None);
         }
     }
@@ -46,8 +72,8 @@ fn poll(
 
 impl Channel {
     /// The channel that `make` gives, under its name; or the one that has a lasting name already.
-    pub(super) fn named(
-        kind: Kind,
+    fn named(
+        kind: ChannelKind,
         naming: Naming<'_>,
         make: impl Fn() -> Result<Self>,
         deadline: &Deadline<'_>,
@@ -78,14 +104,18 @@ impl Channel {
     }
 
     /// The one that has this name now. It must be of `kind`, if that is given.
-    fn join(kind: Option<Kind>, name: &str, deadline: &Deadline<'_>) -> Result<Option<Self>> {
+    fn join(
+        kind: Option<ChannelKind>,
+        name: &str,
+        deadline: &Deadline<'_>,
+    ) -> Result<Option<Self>> {
         let Some(answer) = names::ask(&Name::User(name), deadline)? else { return Ok(None) };
         let Some(hold) = answer.heap.hold_by_id(answer.block, deadline)? else { return Ok(None) };
-        let found = hold.block().kind();
+        let found = ChannelKind::of(hold.block().kind())?;
         if let Some(wanted) = kind.filter(|&wanted| wanted != found) {
-            let (wanted, found) = (describe(wanted), describe(found));
             return Err(Error::Invalid(format!(
-                "{name:?} is {found}, not {wanted}: open it as what it is, or choose another name"
+                "{name:?} is a {found:?}, not a {wanted:?}: open it as what it is, or choose \
+                 another name"
             )));
         }
         let mut channel = Self::attach(hold, found)?;
@@ -93,9 +123,8 @@ impl Channel {
         Ok(Some(channel))
     }
 
-    /// Waits for somebody to offer `name`.
-    pub(super) fn open(kind: Kind, name: &str, deadline: &Deadline<'_>) -> Result<Self> {
-        let joined = poll(deadline, || Self::join(Some(kind), name, deadline))?;
+    fn await_name(kind: Option<ChannelKind>, name: &str, deadline: &Deadline<'_>) -> Result<Self> {
+        let joined = poll(deadline, || Self::join(kind, name, deadline))?;
         joined.ok_or_else(|| Error::NameNotFound(name.into()))
     }
 
@@ -106,8 +135,7 @@ impl Channel {
 
     /// Waits for a lasting name of any kind, and holds it and its contents without opening those.
     pub fn keep(name: &str, deadline: &Deadline<'_>) -> Result<Self> {
-        let joined = poll(deadline, || Self::join(None, name, deadline))?;
-        let channel = joined.ok_or_else(|| Error::NameNotFound(name.into()))?;
+        let channel = Self::await_name(None, name, deadline)?;
         if !channel.has_lasting_name() {
             return Err(Error::Invalid(format!(
                 "the name {name:?} ends with its creator, so it cannot be kept: have the program \
