@@ -1,12 +1,20 @@
-"""What `tensorhop top` is told in words: a process's name, and what a channel belongs to."""
+"""What this process tells the heap about itself: its name, its channels' owners, and a clean exit.
+
+`tensorhop top` shows them. After a clean exit, the locks that a process has taken stay taken. The
+native module sees the C library's `exit`. A child of `multiprocessing` may end with `os._exit`
+instead, so there the last of its finalizers says it.
+"""
 
 import functools
 import os
 import sys
-from multiprocessing import current_process
+import threading
+from multiprocessing import current_process, parent_process
 from types import FrameType
+from typing import Any
 
-from . import _clean_exit, _imports, _native
+from . import _imports, _native
+from ._patch.registry import CLEAN_EXIT
 
 # By the module whose code makes the channel.
 _OWNERS = {
@@ -20,9 +28,30 @@ def show_name(_module: object = None) -> None:
     _native.set_name(str(current_process().name).encode(errors="replace").decode())
 
 
-def _follow_children(util: object) -> None:
-    util.register_after_fork(_clean_exit, show_name)  # type: ignore[attr-defined]
-    _clean_exit.watch()
+def _mark_exiting() -> None:
+    def then_mark(join_threads: Any) -> Any:
+        def join_and_mark() -> None:
+            join_threads()
+            _native.mark_exiting()
+
+        return join_and_mark
+
+    # A child may run its finalizers before it joins its threads, and be killed while those work.
+    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
+    has_threads = any(thread.is_alive() and not thread.daemon for thread in others)
+    if not (has_threads and CLEAN_EXIT.wrap({"_shutdown": then_mark})):
+        _native.mark_exiting()
+
+
+def _follow_children(util: Any) -> None:
+    def mark_at_exit(_module: object = None) -> None:
+        util.Finalize(None, _mark_exiting, exitpriority=-sys.maxsize)
+
+    # A forked child drops the finalizers that it inherits.
+    util.register_after_fork(_native, show_name)
+    util.register_after_fork(_native, mark_at_exit)
+    if parent_process() is not None:
+        mark_at_exit()
 
 
 @functools.cache

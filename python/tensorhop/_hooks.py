@@ -1,7 +1,6 @@
 """What the native module calls back into. Modules that are slow to import load on first use."""
 
 import atexit
-import contextlib
 import logging
 import os
 import queue
@@ -10,6 +9,8 @@ import warnings
 from typing import Any
 
 from . import _errors, _frameworks, _imports, _native
+from ._channels.base import prepare_to_send
+from ._channels.frozen import of_segments
 
 _ERRORS: dict[str, type[BaseException]] = {
     "Empty": queue.Empty,
@@ -25,6 +26,7 @@ _ERRORS: dict[str, type[BaseException]] = {
 _finishes_at_exit = False
 
 error_class = _ERRORS.__getitem__
+channel_was_made = prepare_to_send
 
 
 def reader(cls: type) -> Any:
@@ -33,31 +35,13 @@ def reader(cls: type) -> Any:
     return adapter and adapter.reader(cls)
 
 
-def send_as_tickets() -> None:
-    _imports.loaded("_pickle.tickets").install()
-
-
 def builder(framework: int) -> Any:
     """How to build a framework's tensors."""
     # From now on there may be shared tensors, which PyTorch's own pickling would move away.
-    send_as_tickets()
+    _imports.loaded("_pickle.tickets").install()
     _imports.loaded("_patch.captures")
     _imports.loaded("_activity").start()
     return _frameworks.for_number(framework).builder
-
-
-def channel_was_made() -> None:
-    """Load what sending needs now, since a signal handler that sends cannot wait for an import."""
-    _imports.loaded("_pickle.pickler")
-    _imports.loaded("_pickle.tickets")
-    _imports.loaded("_patch.captures")
-    _imports.loaded("_activity").start()
-    _frameworks.for_number(_frameworks.BUFFER)
-    # An adapter that cannot load says why when one of its tensors is sent.
-    with contextlib.suppress(Exception):
-        for number, module in ((_frameworks.NUMPY, "numpy"), (_frameworks.TORCH, "torch")):
-            if module in sys.modules:
-                _frameworks.for_number(number)
 
 
 def dumps(obj: object, policy: _native.SendPolicy) -> Any:
@@ -69,7 +53,7 @@ def loads(data: bytes, tensors: list[Any]) -> Any:
 
 
 def frozen(segments: list[Any]) -> Any:
-    return _imports.loaded("_channels.frozen").of_segments(*segments)
+    return of_segments(*segments)
 
 
 def remote_error(account: dict[str, Any]) -> Any:

@@ -97,3 +97,14 @@ def test_nothing_needs_dev_shm(programs):
 
 def test_dropped_ones_leave_nothing(programs):
     programs.run("locks:nothing_piles_up")
+
+
+def test_values_past_the_budget_need_nothing_that_condas_python_lacks(programs):
+    source = """
+        import os
+        vars(os).pop("memfd_create", None)
+        import tensorhop.multiprocessing as mp
+        arrays = [mp.RawArray("B", size << 20) for size in (6, 6, 20)]
+        assert not any(array[-1] for array in arrays)
+    """
+    programs.run_source(source, env={"TENSORHOP_BUDGET": "8MiB"})

@@ -21,7 +21,7 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.fixture(autouse=True)
 def _no_timer_covers_for_a_lost_wake_up(monkeypatch):
-    monkeypatch.setattr(aio, "_LONGEST_SLEEP", 10 * DEADLINE)
+    monkeypatch.setattr(aio, "LONGEST_SLEEP", 10 * DEADLINE)
 
 
 def run(coroutine):

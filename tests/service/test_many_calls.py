@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from support import DEADLINE, ROOT, finish, kill, wait_until
 from support.command import report, tensorhop
 from support.heap_probes import descriptors, started, until_waiting
 from tensorhop import Queue, Service, ShutDown, WorkerDiedError
+from tensorhop._channels.service import client
 
 from .test_calls import Unreadable, serving
 
@@ -300,3 +302,31 @@ def test_calls_that_end_between_two_looks_are_told_in_that_order():
         turns[number].put(None)
         wait_until(lambda number=number: not calls[number].is_running())
     assert tracker.ended() == [2, 0, 1]
+
+
+@pytest.mark.parametrize("timeout", [None, DEADLINE])
+def test_ctrl_c_anywhere_in_submit_leaves_no_thread_and_no_call(monkeypatch, timeout):
+    monkeypatch.setattr(client, "_IDLE_SECONDS", 0)
+    before, service = set(threading.enumerate()), Service()
+
+    def interrupt(frame, event, _):
+        nonlocal left
+        # Where Python looks for signals, as far as that is in the client and not inside a callee.
+        caller = frame if event == "c_return" else frame.f_back
+        is_ours = caller.f_code.co_filename == client.__file__
+        if event != "c_call" and is_ours and not (left := left - 1):
+            raise KeyboardInterrupt
+
+    for step in itertools.count(1):
+        left = step
+        try:
+            sys.setprofile(interrupt)
+            future = service.submit(1, timeout)
+            break
+        except KeyboardInterrupt:
+            wait_until(lambda: set(threading.enumerate()) <= before, "the thread's end", 10)
+        finally:
+            sys.setprofile(None)
+    handled = Queue()
+    serving(service, handled.put)
+    assert step > 10 and future.result(DEADLINE) is None and handled.qsize() == 1

@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from .. import _native
+from .._waiting import LONGEST_SLEEP
 
 T = TypeVar("T")
 
-# A peer that is killed between its change and its wake-up delays a waiter by this long.
-_LONGEST_SLEEP = 0.25
 # Neither a GPU's progress nor freed memory wakes anybody, so those are polled, from this often.
 _SHORTEST_POLL = 0.0005
 
@@ -127,10 +126,10 @@ async def retry(
                         _native.Wait(f"{turn or 'get'}_async", channel)
                     )
                     if is_nearly_ready():
-                        poll = min(poll * 1.2, _LONGEST_SLEEP / 8)
+                        poll = min(poll * 1.2, LONGEST_SLEEP / 8)
                         await sleepers.sleep(poll)
                     else:
-                        await sleepers.sleep(_LONGEST_SLEEP)
+                        await sleepers.sleep(LONGEST_SLEEP)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -1,13 +1,16 @@
 """One value with many readers. Its `publish` and `get` are native."""
 
-from typing import Any, Self
+from typing import Any
 
 from .. import _imports, _native
-from . import base
-from .base import Name, title
+from .base import Channel, Name
 
 
-class Latest(_native.Latest, base.Handle):
+def _no_options() -> dict[str, Any]:
+    return {}
+
+
+class Latest(_native.Latest, Channel):
     """One value with many readers, such as model weights or a camera's newest frame.
 
     A reader never sees a mix of two versions, keeps its own for as long as it likes, and never
@@ -16,26 +19,18 @@ class Latest(_native.Latest, base.Handle):
     """
 
     __module__ = "tensorhop"
+    _settings_for = staticmethod(_no_options)
 
     def __init__(self, *, name: Name | None = None) -> None:
-        base.create(self, name, {})
+        self._bind_new(name)
 
-    @classmethod
-    def open(cls, name: Name, timeout: float | None = None, *, create: bool = False) -> Self:
-        """Join the one that has this name, or with `create` make it, as `Queue.open` does."""
-        opened: Self = base.open_as(cls, name, timeout, create, dict, {})
-        return opened
-
-    def __repr__(self) -> str:
-        if (figures := self._figures()) is None:
-            return f"<{type(self).__name__} closed>"
-        number, name, _, version = figures
-        return f"<{title(self, number, name)}: version {version}>"
+    def _summary(self, depth: int, puts: int) -> str:
+        return f"version {puts}"
 
     async def get_async(self, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """Await a version after `newer_than`, and return `(version, obj)`."""
-        _aio = _imports.loaded("_channels.aio")
-        newest: tuple[int, Any] = await _aio.retry(
+        aio = _imports.loaded("_channels.aio")
+        newest: tuple[int, Any] = await aio.retry(
             self,
             None,
             lambda: self.get(newer_than, 0),
@@ -43,8 +38,3 @@ class Latest(_native.Latest, base.Handle):
             lambda: self._version() > newer_than,
         )
         return newest
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .._pickle import spawning
-
-        return spawning.reduce_channel(self, vars(self))

@@ -1,30 +1,12 @@
 """The queue. Its `put` and `get` are native."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from .. import _imports, _native
 from .._errors import ShutDown
-from . import base
-from .base import Name, title
-
-_LARGEST_MAXSIZE = (1 << 31) - 1
-_LARGEST_MAXBYTES = (1 << 63) - 1
-
-
-def checked_maxsize(maxsize: int) -> int:
-    """0 for no limit, which is also what a negative or an enormous one means."""
-    return maxsize if 0 < operator.index(maxsize) <= _LARGEST_MAXSIZE else 0
-
-
-def checked_maxbytes(maxbytes: int) -> int:
-    if not hasattr(maxbytes, "__index__"):
-        raise TypeError(f"maxbytes is {maxbytes!r}: give a whole number, such as 512 << 20")
-    if (number := operator.index(maxbytes)) < 0:
-        raise ValueError(f"maxbytes is {number}: give a number of bytes, or 0 for no limit")
-    return min(number, _LARGEST_MAXBYTES)
+from .base import Channel, Name, checked_maxbytes, checked_maxsize
 
 
 def _queue_options(
@@ -61,16 +43,11 @@ class BaseQueue(_native.Queue):
     def cancel_join_thread(self) -> None:
         """Do nothing: there is no feeder thread to wait for."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .._pickle import spawning
-
-        return spawning.reduce_channel(self, vars(self))
-
     def __class_getitem__(cls, item: object) -> Any:
         return cls
 
 
-class Queue(BaseQueue, base.Handle):
+class Queue(BaseQueue, Channel):
     """A queue between any number of threads and processes, with `multiprocessing.Queue`'s methods.
 
     A shared tensor travels by reference; any other is copied once, at `put`, and arrives as the
@@ -90,6 +67,7 @@ class Queue(BaseQueue, base.Handle):
     """
 
     __module__ = "tensorhop"
+    _settings_for = staticmethod(_queue_options)
 
     def __init__(
         self,
@@ -100,23 +78,7 @@ class Queue(BaseQueue, base.Handle):
         overflow: Literal["block", "drop_oldest"] = "block",
         pin_memory: bool = False,
     ) -> None:
-        base.create(self, name, _queue_options(maxsize, maxbytes, overflow, pin_memory))
-
-    @classmethod
-    def open(
-        cls, name: Name, timeout: float | None = None, *, create: bool = False, **options: Any
-    ) -> Self:
-        """Join the queue that has this name.
-
-        It waits for a name that does not exist yet, and raises `TimeoutError` after `timeout`
-        seconds. Messages are pickles, so open only what you trust.
-
-        With `create`, it makes the queue instead of waiting, with the constructor's `options`. A
-        queue that exists keeps its own. A name that is made so lasts for as long as any process
-        that opened it lives and has not closed it, so programs can start and restart in any order.
-        """
-        opened: Self = base.open_as(cls, name, timeout, create, _queue_options, options)
-        return opened
+        self._bind_new(name, maxsize, maxbytes, overflow, pin_memory)
 
     @property
     def maxbytes(self) -> int:
@@ -135,14 +97,11 @@ class Queue(BaseQueue, base.Handle):
         except ShutDown:
             return
 
-    def __repr__(self) -> str:
-        if (figures := self._figures()) is None:
-            return f"<{type(self).__name__} closed>"
-        number, name, depth, _ = figures
+    def _summary(self, depth: int, puts: int) -> str:
         limit = f" of {maxsize}" if (maxsize := native_maxsize(self)) else ""
         queued, maxbytes = self._bytes()
         size = f", {queued:,} of {maxbytes:,} bytes" if maxbytes else ""
-        return f"<{title(self, number, name)}: {depth}{limit} waiting{size}>"
+        return f"{depth}{limit} waiting{size}"
 
     def shutdown(self, immediate: bool = False) -> None:
         """End the stream for every process.
@@ -154,22 +113,22 @@ class Queue(BaseQueue, base.Handle):
 
     async def get_async(self, timeout: float | None = None) -> Any:
         """Await the oldest message. Cancelling loses none."""
-        _aio = _imports.loaded("_channels.aio")
-        return await _aio.retry(self, "get", self.get_nowait, timeout, lambda: not self.empty())
+        aio = _imports.loaded("_channels.aio")
+        return await aio.retry(self, "get", self.get_nowait, timeout, lambda: not self.empty())
 
     async def get_many_async(self, max_items: int, timeout: float | None = None) -> list[Any]:
         """Await one message, then take those that are ready, up to `max_items`."""
-        _aio = _imports.loaded("_channels.aio")
+        aio = _imports.loaded("_channels.aio")
         attempt = functools.partial(self.get_many, max_items, 0)
-        items: list[Any] = await _aio.retry(self, "get", attempt, timeout, lambda: not self.empty())
+        items: list[Any] = await aio.retry(self, "get", attempt, timeout, lambda: not self.empty())
         return items
 
     async def put_async(self, obj: object, timeout: float | None = None) -> None:
         """Await room for `obj`, and send it. If that is cancelled, nothing was sent."""
-        _aio = _imports.loaded("_channels.aio")
+        aio = _imports.loaded("_channels.aio")
         tries = _native.Tries()
         attempt = functools.partial(self._try_put, obj, tries)
         try:
-            await _aio.retry(self, "put", attempt, timeout, lambda: not self.full())
+            await aio.retry(self, "put", attempt, timeout, lambda: not self.full())
         finally:
             self._end_tries(tries)

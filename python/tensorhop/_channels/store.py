@@ -4,9 +4,7 @@ from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any, Literal, Self
 
 from .. import _native
-from . import base
-from .base import Name, title
-from .queue import checked_maxbytes
+from .base import Channel, Name, checked_maxbytes
 
 
 class _Missing:
@@ -47,7 +45,7 @@ class _Values(ValuesView[Any]):
         return wanted in iter(self)
 
 
-class Store(_native.Store, base.Handle, MutableMapping[Any, Any]):
+class Store(_native.Store, Channel, MutableMapping[Any, Any]):
     """A mapping that any number of processes share, such as a cache of samples, or weights.
 
     A key is a `str`, an `int`, `bytes`, or a tuple of those. A value is a snapshot of anything that
@@ -64,6 +62,7 @@ class Store(_native.Store, base.Handle, MutableMapping[Any, Any]):
     """
 
     __module__ = "tensorhop"
+    _settings_for = staticmethod(_store_options)
 
     def __init__(
         self,
@@ -72,15 +71,7 @@ class Store(_native.Store, base.Handle, MutableMapping[Any, Any]):
         name: Name | None = None,
         overflow: Literal["raise", "evict"] = "raise",
     ) -> None:
-        base.create(self, name, _store_options(maxbytes, overflow))
-
-    @classmethod
-    def open(
-        cls, name: Name, timeout: float | None = None, *, create: bool = False, **options: Any
-    ) -> Self:
-        """Join the store that has this name, or with `create` make it, as `Queue.open` does."""
-        opened: Self = base.open_as(cls, name, timeout, create, _store_options, options)
-        return opened
+        self._bind_new(name, maxbytes, overflow)
 
     @property
     def maxbytes(self) -> int:
@@ -111,19 +102,11 @@ class Store(_native.Store, base.Handle, MutableMapping[Any, Any]):
                 return key, value
         raise KeyError("the store is empty")
 
-    def __repr__(self) -> str:
-        if (figures := self._figures()) is None:
-            return f"<{type(self).__name__} closed>"
-        number, name, count, _ = figures
+    def _summary(self, depth: int, puts: int) -> str:
         used, maxbytes = self._bytes()
         limit = f" of {maxbytes:,}" if maxbytes else ""
-        return f"<{title(self, number, name)}: {count:,} values, {used:,}{limit} bytes>"
+        return f"{depth:,} values, {used:,}{limit} bytes"
 
     def __deepcopy__(self, _memo: object) -> Self:
         """A copy of a dataset still has the same cache."""
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .._pickle import spawning
-
-        return spawning.reduce_channel(self, vars(self))

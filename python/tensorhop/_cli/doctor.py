@@ -1,17 +1,20 @@
 """`tensorhop doctor`: tries what tensorhop needs, each thing in a process of its own."""
 
+import importlib
+import importlib.util
 import json
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rich.table import Column
+from rich.table import Column, Table
 from rich.text import Text
 
 from .. import __version__
+from .._patch.registry import PATCHES, Patch
 from . import cuda_probes, display, probes, support
-from .isolation import Failure, isolated
+from .isolation import Failure, describe, isolated
 
 _SECONDS = 90
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
@@ -149,9 +152,52 @@ def _examine(announce: Callable[[str], None]) -> Iterator[Finding]:
         yield Finding(check.name, status, detail, remedy)
 
 
+def _try_patch(patch: Patch) -> tuple[str, str]:
+    if not importlib.util.find_spec(package := patch.module.partition(".")[0]):
+        return "skipped", f"{package} is not installed"
+    try:
+        importlib.import_module(patch.module)
+    except Exception as error:  # noqa: BLE001 - the other patches may still fit
+        return "warning", f"{patch.module} cannot be imported: {describe(error)}"
+    return ("ok", "") if patch.fits() else ("warning", f"it stands aside: {patch.mismatch()}")
+
+
+def _try_patches() -> list[tuple[str, str]]:
+    return list(map(_try_patch, PATCHES))
+
+
+def _examine_patches() -> list[dict[str, Any]]:
+    try:
+        outcomes = isolated(_SECONDS, _try_patches)
+    except (Failure, OSError) as failure:
+        outcomes = [("skipped", str(failure))] * len(PATCHES)
+    return [
+        {"name": patch.name, "status": status, "detail": detail, "module": patch.module}
+        | {"changes": patch.changes, "why": patch.why}
+        for patch, (status, detail) in zip(PATCHES, outcomes, strict=True)
+    ]
+
+
+def _table() -> Table:
+    columns = Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold")
+    return display.table(*columns, show_header=False)
+
+
+def _draw_patches(patches: list[dict[str, Any]]) -> Table:
+    table = _table()
+    for patch in patches:
+        names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in patch["changes"]))
+        what = f"{patch['module']} ({names})" if names else patch["module"]
+        text = "\n".join(filter(None, (f"{what}: {patch['why']}", patch["detail"])))
+        table.add_row(patch["name"], Text(patch["status"], _STYLES[patch["status"]]), text)
+    return table
+
+
 def run(as_json: bool) -> int:
     with display.console(stderr=True).status("") as spinner:
         findings = list(_examine(spinner.update))
+        spinner.update("trying the patches")
+        patches = _examine_patches()
     failed = [finding.name for finding in findings if finding.status == "failed"]
     about = {
         "tensorhop": __version__,
@@ -160,16 +206,16 @@ def run(as_json: bool) -> int:
     }
     if as_json:
         checks = [finding._asdict() for finding in findings]
-        print(json.dumps({**about, "ok": not failed, "checks": checks}, indent=2))
+        report = {**about, "ok": not failed, "checks": checks, "patches": patches}
+        print(json.dumps(report, indent=2))
         return int(bool(failed))
-    table = display.table(
-        Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), show_header=False
-    )
+    table = _table()
     for name, status, detail, remedy in findings:
         table.add_row(name, Text(status, _STYLES[status]), display.plain(detail))
         if remedy:
             table.add_row("", "remedy", remedy)
     heading = display.plain(", ".join(" ".join(pair) for pair in about.items()), "bold")
     verdict = f"Failed: {', '.join(failed)}." if failed else "No check failed."
-    display.console().print(heading, table, verdict, sep="\n")
+    changes = Text("\nChanges to other modules, each made when its feature is first used", "bold")
+    display.console().print(heading, table, changes, _draw_patches(patches), verdict, sep="\n")
     return int(bool(failed))

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar, cast
 
+from .._waiting import attempts
+
 T = TypeVar("T")
 
 _EXIT_SECONDS = 10
@@ -59,9 +61,7 @@ class Call:
 
     def let_exit(self) -> None:
         """Give the process time to clean up. A `join` would also wait for its descendants."""
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while self.process.exitcode is None and time.monotonic() < deadline:
-            time.sleep(0.005)
+        any(self.process.exitcode is not None for _ in attempts(_EXIT_SECONDS, 0.005))
 
     def result(self, seconds: float, partner: "Call | None" = None) -> Any:
         """What the function returned. Its `Failure` is raised, and so is that of `partner`."""

@@ -1,7 +1,6 @@
 """The doctor's checks of the host. Each runs in a new process, and says what it found or raises."""
 
 import contextlib
-import ctypes
 import fcntl
 import importlib
 import importlib.util
@@ -15,7 +14,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from .. import Queue, _native, stats
+from .. import Queue, _libc, _native, stats
 from .._frameworks import GENERIC, TORCH, for_number
 from .._frameworks.unserved import Unserved
 from .isolation import Call, Failure
@@ -43,9 +42,7 @@ def shared_bytes(count: int, device: int = -1, pinning: int = 0) -> Any:
 
 
 def _written_memfd() -> tuple[int, mmap.mmap]:
-    # A Python that was built for old systems, as conda's is, has no `os.memfd_create`.
-    fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"doctor", 0)
-    expect(fd >= 0, f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+    fd = _libc.memfd_create("doctor")
     os.posix_fallocate(fd, 0, len(PATTERN))
     mapping = mmap.mmap(fd, len(PATTERN))
     mapping.write(PATTERN)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._patch import install
+from .._patch.registry import CONTEXTS
 from . import CUPY, GENERIC, NUMPY, Sending
 from .generic import dlpack_dtype
 
@@ -56,7 +56,7 @@ def _by_value(array: Any) -> Any:
     if not array.dtype.isnative:
         # NumPy's own pickling can change the byte order, and with it the dtype. The drop-in keeps
         # it, but a program that was not written for tensorhop may count on the change.
-        if install.is_installed():
+        if CONTEXTS.is_applied:
             return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return np.ndarray.view, (array.view(f"V{array.itemsize}"), array.dtype)
     return NotImplemented if array.flags.writeable else array.__reduce__()

@@ -5,11 +5,13 @@ PyTorch and CuPy begin and end one. Memory is then released in the background to
 Once a library is loaded whose captures cannot be seen, it is released only in tensorhop's calls.
 """
 
+import contextlib
 import functools
 import sys
 from typing import Any
 
 from .. import _imports, _native
+from .registry import CUPY_CAPTURES, TORCH_CAPTURES, Patch
 
 # These capture from native code, or, as PyCUDA does, work in contexts of their own, which only the
 # program's own threads can wait for.
@@ -18,37 +20,29 @@ _CAPTURE = "_tensorhop_capture"
 _has_unseen = False
 
 
-def _announce(cls: Any, begin: str, ends: tuple[str, ...]) -> None:
+def _beginning(original: Any) -> Any:
     """The announcement is kept on the object, so that it also ends if that is abandoned."""
 
-    def beginning(original: Any) -> Any:
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            capture = _native.Capture()
-            try:
-                result = original(self, *args, **kwargs)
-                vars(self)[_CAPTURE] = capture
-            finally:
-                del capture  # A traceback would keep it.
-            return result
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        capture = _native.Capture()
+        try:
+            result = original(self, *args, **kwargs)
+            vars(self)[_CAPTURE] = capture
+        finally:
+            del capture  # A traceback would keep it.
+        return result
 
-        return method
+    return method
 
-    def ending(original: Any) -> Any:
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                vars(self).pop(_CAPTURE, None)
 
-        return method
+def _ending(original: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            vars(self).pop(_CAPTURE, None)
 
-    setattr(cls, begin, beginning(getattr(cls, begin)))
-    for name in ends:
-        if hasattr(cls, name):
-            setattr(cls, name, ending(getattr(cls, name)))
-    _native.set_all_captures_announced(not _has_unseen)
+    return method
 
 
 def _note_unseen(_module: object) -> None:
@@ -57,21 +51,13 @@ def _note_unseen(_module: object) -> None:
     _native.set_all_captures_announced(False)
 
 
-def _watch_torch(torch: Any) -> None:
-    _announce(torch.cuda.CUDAGraph, "capture_begin", ("capture_end", "capture_end_pre"))
-
-
-def _watch_cupy(cupy: Any) -> None:
-    for cls in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
-        _announce(cls, "begin_capture", ("end_capture",))
-
-
-def _guarded(watch: Any, module: Any) -> None:
+def _announce(patch: Patch, module: object) -> None:
     """A version with other classes must still import, and is one whose captures cannot be seen."""
-    try:
-        watch(module)
-    except (AttributeError, TypeError):
-        _note_unseen(module)
+    paths = filter(patch.original, patch.changes)
+    with contextlib.suppress(TypeError):  # A native class refuses.
+        if patch.wrap({path: _beginning if "begin" in path else _ending for path in paths}):
+            return _native.set_all_captures_announced(not _has_unseen)
+    _note_unseen(module)
 
 
 def _is_half_imported(name: str) -> bool:
@@ -89,5 +75,5 @@ for _name in _UNSEEN:
 if _is_half_imported("cupy"):
     _note_unseen("cupy")
 else:
-    _imports.when_imported("cupy", functools.partial(_guarded, _watch_cupy))
-_imports.when_imported("torch", functools.partial(_guarded, _watch_torch))
+    _imports.when_imported("cupy", functools.partial(_announce, CUPY_CAPTURES))
+_imports.when_imported("torch", functools.partial(_announce, TORCH_CAPTURES))

@@ -3,25 +3,22 @@
 Nothing of `multiprocessing` is imported before the program itself would have. The moment matters:
 `multiprocessing.util` registers an exit handler that joins the children, and its place among the
 program's own handlers decides whether their clean-up comes before that or after. So this module
-only plants stubs, and the first call of one loads `multiprocessing/_installed.py`.
+only plants stubs, and the first call of one loads `standard_classes.py`.
 """
 
 import functools
+import gc
+import operator
 import os
 import sys
 from typing import Any
 
 from .. import _imports
 from .._torch import patches
-from .registry import is_standard, original, rebind, replace
+from .registry import CONTEXTS, PIPES, PROCESSES, Patch
 
 # Python imports the `sitecustomize` in there as it starts.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-_FACTORIES = (
-    *("Queue", "JoinableQueue", "SimpleQueue", "Pipe", "Pool", "Event", "Lock", "RLock", "Barrier"),
-    *("Semaphore", "BoundedSemaphore", "Condition", "Value", "Array", "RawValue", "RawArray"),
-)
-_is_installed = False
 
 
 def install() -> None:
@@ -35,67 +32,78 @@ def install() -> None:
     install_here()
 
 
-def is_installed() -> bool:
-    return _is_installed
-
-
 def pass_to_children() -> None:
     paths = os.environ.get("PYTHONPATH")
     if _STARTUP not in (paths or "").split(os.pathsep):
         os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{paths}" if paths else _STARTUP
 
 
+@functools.cache
 def install_here() -> None:
-    global _is_installed
-    if not _is_installed:
-        _is_installed = True
-        _imports.when_imported("multiprocessing", _plant_in_contexts)
-        _imports.when_imported("multiprocessing.connection", _plant_in_connection)
-        patches.apply_when_imported()
+    _imports.when_imported("multiprocessing", _plant_in_contexts)
+    _imports.when_imported("multiprocessing.connection", _plant_in_connection)
+    patches.apply_when_imported()
+
+
+class _Installer:
+    """Installs tensorhop in a child that ignores `PYTHONPATH`, or has been given another."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, ()
 
 
 @functools.cache
-def _installed() -> Any:
-    return _imports.load("multiprocessing._installed")
+def _standard_classes() -> Any:
+    module: Any = _imports.load("_patch.standard_classes")
+    module.CHILDREN_CONFIG["tensorhop_installer"] = _Installer()
+    return module
 
 
-def _plant(owner: Any, name: str, group: str) -> None:
-    """Replace a function by a stub that calls the one of that name in `_installed.<group>`."""
+def _plant(patch: Patch, targets: dict[str, str]) -> None:
+    """Replace functions by stubs, each of which calls what has a path in `standard_classes`."""
 
-    standard, load, is_finalizing = original(owner, name), _installed, sys.is_finalizing
+    def stub_for(path: str, standard: Any) -> Any:
+        find, load, is_finalizing = operator.attrgetter(path), _standard_classes, sys.is_finalizing
 
-    @functools.wraps(standard)
-    def stub(*args: Any, **kwargs: Any) -> Any:
-        # A destructor can call it when nothing can be imported any more.
-        if is_finalizing() and not load.cache_info().currsize:
-            return standard(*args, **kwargs)
-        return getattr(getattr(load(), group), name)(*args, **kwargs)
+        def stub(*args: Any, **kwargs: Any) -> Any:
+            # A destructor can call it when nothing can be imported any more.
+            if is_finalizing() and not load.cache_info().currsize:
+                return standard(*args, **kwargs)
+            return find(load())(*args, **kwargs)
 
-    replace(owner, name, stub)
+        return stub
+
+    patch.wrap({path: functools.partial(stub_for, ours) for path, ours in targets.items()})
 
 
 def _plant_in_contexts(multiprocessing: Any) -> None:
-    context = multiprocessing.context
-    before = [getattr(multiprocessing, name) for name in _FACTORIES]
-    # Not in their base class: a context of another library may have its own way to start a child.
-    for cls in {
-        type(ctx) for ctx in (context._default_context, *context._concrete_contexts.values())
-    }:
-        for name in _FACTORIES:
-            _plant(cls, name, "BaseContext")
-    after = [getattr(context._default_context, name) for name in _FACTORIES]
+    _plant(PROCESSES, {"BaseProcess.start": "start"})
+    if not CONTEXTS.fits():
+        return
+    names = {path: path.partition(".")[2] for path in CONTEXTS.changes}
+    default = multiprocessing.context._default_context
+    before = {name: getattr(multiprocessing, name) for name in names.values()}
+    _plant(CONTEXTS, {path: f"BaseContext.{name}" for path, name in names.items()})
     # One that the program has replaced itself stays.
-    pairs = zip(before, after, strict=True)
-    rebind(
-        [pair for pair in pairs if getattr(pair[0], "__self__", None) is context._default_context]
-    )
-    _plant(multiprocessing.process.BaseProcess, "start", "Process")
+    bound = {name: old for name, old in before.items() if getattr(old, "__self__", None) is default}
+    _rebind([(old, getattr(default, name)) for name, old in bound.items()])
 
 
 def _plant_in_connection(connection: Any) -> None:
-    for name in ("send", "recv"):
-        if is_standard(connection.Connection, name):
-            _plant(connection.Connection, name, "Connection")
-    before = connection.wait
-    _plant(connection, "wait", "connection")
-    rebind([(before, connection.wait)])
+    methods = filter(PIPES.is_standard, ("Connection.send", "Connection.recv"))
+    _plant(PIPES, {"wait": "connection.wait", **{path: f"connection.{path}" for path in methods}})
+    if PIPES.is_applied:
+        _rebind([(PIPES.original("wait"), connection.wait)])
+
+
+def _rebind(pairs: list[tuple[object, object]]) -> None:
+    """In every module, replace the globals that are the first of a pair by the second.
+
+    That reaches the names which `from multiprocessing import Pool` has bound already.
+    """
+    new_for = {id(old): new for old, new in pairs}
+    for names in gc.get_referrers(*(old for old, _ in pairs)):
+        is_globals = type(names) is dict and "__builtins__" in names
+        if is_globals and names.get("__package__") != "tensorhop.multiprocessing":
+            found = {key: value for key, value in names.copy().items() if id(value) in new_for}
+            names.update({key: new_for[id(value)] for key, value in found.items()})

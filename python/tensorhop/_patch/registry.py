@@ -1,38 +1,261 @@
-"""Replacing parts of the standard library, and finding what was there before."""
+"""Every change that tensorhop makes to another module: what it changes, why, and where.
 
-import gc
+A patch relies on how its module is written, which any release may change. So it first checks all
+its targets, and if one is not as expected it changes nothing: the program then runs without that
+feature. `tensorhop doctor` prints this list, with the outcome of each check.
+
+A target is the path of an attribute within the patch's module:
+
+- `Class.name` only has to exist.
+- `Class.name(a, b)` is a function with just these parameters, after `self`.
+- `Class.name(...)` is any function, for a wrapper that passes its arguments on.
+- `Class.name(.a, .b)` is a function that uses these attributes, such as an `__init__`.
+
+Hooks that a module offers to everybody, such as `os.register_at_fork`, need no entry.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-_originals: dict[tuple[Any, str], Any] = {}
-_replacements: dict[tuple[Any, str], Any] = {}
+PATCHES: list["Patch"] = []
 
 
-def original(owner: Any, name: str) -> Any:
-    """An attribute of a class or a module, as it was before any `replace`."""
-    return _originals.get((owner, name)) or getattr(owner, name)
+class Patch:
+    """It `replaces` some targets, `adds` others, and only `reads` the rest.
 
-
-def replace(owner: Any, name: str, new: object) -> None:
-    _originals.setdefault((owner, name), getattr(owner, name, None))
-    _replacements[owner, name] = new
-    setattr(owner, name, new)
-
-
-def is_standard(cls: type, name: str) -> bool:
-    """False for a method of a standard class that the program has replaced by its own."""
-    method = getattr(cls, name, None)
-    module = getattr(method, "__globals__", {}).get("__name__", cls.__module__)
-    return bool(module == cls.__module__ or method is _replacements.get((cls, name)))
-
-
-def rebind(pairs: list[tuple[object, object]]) -> None:
-    """In every module, replace the globals that are the first of a pair by the second.
-
-    That reaches the names which `from multiprocessing import Pool` has bound already.
+    The code is in the file `where`, and may use it once `module` has been imported.
     """
-    new_for = {id(old): new for old, new in pairs}
-    for names in gc.get_referrers(*(old for old, _ in pairs)):
-        is_globals = type(names) is dict and "__builtins__" in names
-        if is_globals and names.get("__package__") != "tensorhop.multiprocessing":
-            found = {key: value for key, value in names.copy().items() if id(value) in new_for}
-            names.update({key: new_for[id(value)] for key, value in found.items()})
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        *,
+        where: str,
+        why: str,
+        replaces: Sequence[str] = (),
+        adds: Sequence[str] = (),
+        reads: Sequence[str] = (),
+    ) -> None:
+        self.name, self.module, self.where, self.why = name, module, where, why
+        self.replaces, self.adds, self.reads = replaces, adds, reads
+        # What each path that has been changed had at first, and has now.
+        self._originals: dict[str, Any] = {}
+        self._replacements: dict[str, Any] = {}
+        # Not a `cached_property`, whose lock a fork could catch taken.
+        self.mismatch: Callable[[], str | None] = functools.cache(self._find_mismatch)
+        PATCHES.append(self)
+
+    @property
+    def changes(self) -> list[str]:
+        """The paths that it sets."""
+        return [target.partition("(")[0] for target in (*self.replaces, *self.adds)]
+
+    @property
+    def is_applied(self) -> bool:
+        return bool(self._replacements)
+
+    def fits(self) -> bool:
+        """Whether every target was as expected when it was first looked at."""
+        return self.mismatch() is None
+
+    def original(self, path: str) -> Any:
+        """A target as it was before this patch. None if there is no such thing."""
+        return self._originals[path] if path in self._originals else self._find(path)
+
+    def is_standard(self, path: str) -> bool:
+        """False for a function that the program has replaced by its own."""
+        found = self._find(path)
+        return found is self._replacements.get(path) or not self._is_foreign(found)
+
+    def apply(self, replacements: dict[str, Any]) -> bool:
+        """Set all these paths, or none if the patch does not fit. Returns whether it does."""
+        if unlisted := replacements.keys() - self.changes:
+            raise KeyError(f"the patch {self.name!r} does not list {sorted(unlisted)}")
+        if not self.fits():
+            return False
+        for path, new in replacements.items():
+            owner, _, name = path.rpartition(".")
+            self._originals.setdefault(path, self._find(path))
+            self._replacements[path] = new
+            setattr(self._find(owner), name, new)
+        return True
+
+    def wrap(self, wrappers: dict[str, Callable[[Any], Any]]) -> bool:
+        """The same, where each new function is made from the old one, and takes its name."""
+        paths = wrappers if self.fits() else ()
+        olds = {path: self.original(path) for path in paths}
+        return self.apply({at: functools.wraps(old)(wrappers[at](old)) for at, old in olds.items()})
+
+    def _find(self, path: str) -> Any:
+        module = sys.modules.get(self.module)
+        try:
+            return operator.attrgetter(path)(module) if path else module
+        except AttributeError:
+            return None
+
+    def _is_foreign(self, function: object) -> bool:
+        home = getattr(function, "__globals__", {}).get("__name__", self.module)
+        return bool(home.partition(".")[0] != self.module.partition(".")[0])
+
+    def _find_mismatch(self) -> str | None:
+        owners = [path.rpartition(".")[0] for path in self.adds]
+        for target in (*self.replaces, *self.reads, *owners):
+            path, is_function, expected = target.removesuffix(")").partition("(")
+            if (found := self._find(path)) is None or (is_function and not callable(found)):
+                return f"{self.module} has no {target}"
+            # What the program has put there may name its parameters as it likes.
+            if expected == "..." or not is_function or self._is_foreign(found):
+                continue
+            if hasattr(found, "__code__") and not _is_like(found.__code__, expected):
+                return f"{self.module}.{path} has changed: it was {target}"
+        return None
+
+
+def _is_like(code: Any, expected: str) -> bool:
+    if expected.startswith("."):
+        return set(expected[1:].split(", .")) <= set(code.co_names)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return ", ".join(name for name in names if name not in ("self", "cls")) == expected
+
+
+_FACTORIES = (
+    *("Queue(maxsize)", "JoinableQueue(maxsize)", "SimpleQueue()", "Pipe(duplex)"),
+    *("Pool(processes, initializer, initargs, maxtasksperchild)", "Event()", "Lock()", "RLock()"),
+    *("Semaphore(value)", "BoundedSemaphore(value)", "Condition(lock)"),
+    *("Barrier(parties, action, timeout)", "Value(typecode_or_type, lock)"),
+    *("Array(typecode_or_type, size_or_initializer, lock)", "RawValue(typecode_or_type)"),
+    "RawArray(typecode_or_type, size_or_initializer)",
+)
+CONTEXTS = Patch(
+    "contexts",
+    "multiprocessing.context",
+    where="_patch/install.py",
+    why="After `install`, programs get tensorhop's queues, pipes, pools, locks and values, also "
+    "through the names that they had imported from `multiprocessing` before.",
+    # Not their base class: a context of another library may have its own way to start a child.
+    replaces=[
+        f"{method}Context.{factory}"
+        for method in ("Default", "Fork", "Spawn", "ForkServer")
+        for factory in _FACTORIES
+    ],
+    reads=["_default_context"],
+)
+PROCESSES = Patch(
+    "processes",
+    "multiprocessing.process",
+    where="_patch/install.py",
+    why="After `install`, every child shares its parent's heap, and a spawned one gets large "
+    "arguments through it.",
+    replaces=["BaseProcess.start()", "BaseProcess.join(timeout)", "BaseProcess.__reduce_ex__"],
+    reads=["_current_process._config"],
+)
+PIPES = Patch(
+    "pipes",
+    "multiprocessing.connection",
+    where="_patch/install.py",
+    why="After `install`, a connection's large messages go through the heap. The class itself is "
+    "changed, since other libraries' picklers know a connection by its exact type.",
+    replaces=[
+        *("Connection.send(obj)", "Connection.recv()", "Connection._poll(timeout)"),
+        *("Connection._send_bytes(buf)", "Connection._recv_bytes(maxsize)", "Connection.close()"),
+        *("Connection.__getstate__", "wait(object_list, timeout)"),
+    ],
+    adds=["Connection._anchor", "Connection._code", "Connection._unread"],
+    reads=["Connection._send", "Connection._recv", "Connection._check_closed", "reduce_connection"],
+)
+TICKETS = Patch(
+    "tickets",
+    "multiprocessing.reduction",
+    where="_pickle/tickets.py",
+    why="Shared tensors stay shared in standard pipes and queues, and in a child's arguments. This "
+    "outranks PyTorch's reducers, which would move them away.",
+    adds=["ForkingPickler.reducer_override"],
+    reads=["ForkingPickler._extra_reducers"],
+)
+EXECUTORS = Patch(
+    "executors",
+    "concurrent.futures.process",
+    where="multiprocessing/_executors.py",
+    why="An executor makes a standard queue for its tasks whatever its context, so that is "
+    "replaced in each one. Its workers also end with their parent.",
+    reads=[
+        "ProcessPoolExecutor.__init__(._call_queue, ._mp_context, ._pending_work_items)",
+        "ProcessPoolExecutor.__init__(._executor_manager_thread_wakeup)",
+        *("_ThreadWakeup.__init__(._reader, ._writer)", "_CallItem.__init__(.work_id)"),
+        *("_process_worker(...)", "_RemoteTraceback"),
+    ],
+)
+MANAGERS = Patch(
+    "managers",
+    "multiprocessing.managers",
+    where="multiprocessing/_managers.py",
+    why="An entry in `listener_client` gives the drop-in's managers its connections.",
+    reads=["listener_client"],
+)
+CLEAN_EXIT = Patch(
+    "clean exit",
+    "threading",
+    where="_activity.py",
+    why="A child that is killed while it waits for its threads must not count as having exited, or "
+    "its locks would stay taken.",
+    replaces=["_shutdown()"],
+)
+SPAWN_ERRORS = Patch(
+    "spawn's errors",
+    "torch.multiprocessing.spawn",
+    where="multiprocessing/_failures.py",
+    why="PyTorch's `spawn` and the drop-in's raise the same classes, so that one `except` clause "
+    "catches both.",
+    replaces=["ProcessException", "ProcessRaisedException", "ProcessExitedException"],
+    adds=["ProcessException.pid", "ProcessException.error_pid"],
+)
+SHARE_MEMORY = Patch(
+    "share_memory_",
+    "torch",
+    where="_torch/patches.py",
+    why="With the drop-in, PyTorch shares tensors and collates batches on the heap, and reports "
+    "such memory as shared.",
+    replaces=[
+        *("UntypedStorage.is_shared()", "UntypedStorage.share_memory_(...)"),
+        *("UntypedStorage._new_shared(size, device)", "Tensor.share_memory_()"),
+    ],
+)
+PIN_THREAD = Patch(
+    "pin thread",
+    "torch.utils.data._utils.pin_memory",
+    where="_torch/loaders.py",
+    why="With the drop-in, a loader pins a large batch where it lies, instead of copying it.",
+    replaces=["_pin_memory_loop(...)"],
+)
+RECORD_STREAM = Patch(
+    "record_stream",
+    "torch",
+    where="_torch/record_stream.py",
+    why="The `cudaMallocAsync` allocator would fail an assertion on a received tensor.",
+    replaces=["Tensor.record_stream(...)"],
+)
+_CAPTURES = "Releasing a dropped tensor would invalidate a graph capture, so it waits for the end."
+TORCH_CAPTURES = Patch(
+    "torch's captures",
+    "torch",
+    where="_patch/captures.py",
+    why=_CAPTURES,
+    replaces=["cuda.CUDAGraph.capture_begin(...)", "cuda.CUDAGraph.capture_end(...)"],
+    # Only newer releases have it.
+    adds=["cuda.CUDAGraph.capture_end_pre"],
+)
+CUPY_CAPTURES = Patch(
+    "cupy's captures",
+    "cupy",
+    where="_patch/captures.py",
+    why=_CAPTURES,
+    replaces=[
+        f"cuda.{cls}.{method}_capture(...)"
+        for cls in ("Stream", "ExternalStream")
+        for method in ("begin", "end")
+    ],
+)

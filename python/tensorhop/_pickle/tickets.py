@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from .. import _frameworks, _native
 from .._native import SendPolicy
+from .._patch.registry import TICKETS
 from . import spawning
 
 T = TypeVar("T")
@@ -32,8 +33,7 @@ def install(policy: SendPolicy | None = None) -> None:
     global _policy
     if policy is not None:
         _policy = policy
-    # This outranks the reducers that PyTorch registers, whichever is imported first.
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign, assignment]
+    TICKETS.apply({"ForkingPickler.reducer_override": _reduce})
 
 
 class Issuer:

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from .. import _imports, _native
+from .._patch.registry import PIN_THREAD
 
 # A smaller tensor is copied in no time.
 _LEAST_BYTES = 1 << 20
@@ -36,15 +37,13 @@ def _is_called_by_pinning_loader() -> bool:
 
 def before_start() -> bool:
     """Call this as a child is started. It says whether that is such a loader's worker."""
-    if is_worker := _is_called_by_pinning_loader():
-        _wrap_pin_thread()
-    return is_worker
+    return _is_called_by_pinning_loader() and _wrap_pin_thread()
 
 
 def after_start(is_worker: bool | None = None) -> None:
     """Call this in the child. A forked one can tell for itself."""
     global _feeds_pin_thread
-    _feeds_pin_thread = _is_called_by_pinning_loader() if is_worker is None else is_worker
+    _feeds_pin_thread = before_start() if is_worker is None else is_worker
 
 
 def _is_plain_tuple(item: object) -> bool:
@@ -92,13 +91,10 @@ class _PinningQueue:
 
 
 @functools.cache
-def _wrap_pin_thread() -> None:
+def _wrap_pin_thread() -> bool:
     """A loader looks the thread's function up after it has started its workers."""
-    module: Any = sys.modules["torch.utils.data._utils.pin_memory"]
-    loop = module._pin_memory_loop
 
-    @functools.wraps(loop)
-    def pin_memory_loop(results: Any, *args: Any, **kwargs: Any) -> Any:
-        return loop(_PinningQueue(results), *args, **kwargs)
+    def pinning(loop: Any) -> Any:
+        return lambda results, *args, **kwargs: loop(_PinningQueue(results), *args, **kwargs)
 
-    module._pin_memory_loop = pin_memory_loop
+    return PIN_THREAD.wrap({"_pin_memory_loop": pinning})

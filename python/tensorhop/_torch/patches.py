@@ -11,6 +11,7 @@ from typing import Any
 from .. import _frameworks, _imports
 from .._frameworks.unserved import Unserved
 from .._native import SendPolicy
+from .._patch.registry import SHARE_MEMORY
 from . import loaders, versions
 
 # In a process's configuration: it allocates memory that its receivers will pin.
@@ -20,7 +21,7 @@ _BY_RECEIVERS, _FOR_PIN_THREAD = 1, 3
 
 
 def _apply(torch: Any) -> None:
-    if versions.of(torch) < versions.OLDEST or not hasattr(torch.UntypedStorage, "_new_shared"):
+    if versions.of(torch) < versions.OLDEST or not SHARE_MEMORY.fits():
         return
     storage_class, tensor_class = torch.UntypedStorage, torch.Tensor
     is_shared, new_shared = storage_class.is_shared, storage_class._new_shared
@@ -70,10 +71,14 @@ def _apply(torch: Any) -> None:
             pinning = _FOR_PIN_THREAD if loaders.is_worth_pinning(size) else 0
         return adapter().empty((size,), torch.uint8, -1, pinning).untyped_storage()
 
-    storage_class.is_shared = storage_is_shared
-    storage_class.share_memory_ = functools.wraps(share_storage)(storage_share_memory_)
-    storage_class._new_shared = classmethod(storage_new_shared)
-    tensor_class.share_memory_ = functools.wraps(share_tensor)(tensor_share_memory_)
+    SHARE_MEMORY.apply(
+        {
+            "UntypedStorage.is_shared": storage_is_shared,
+            "UntypedStorage.share_memory_": functools.wraps(share_storage)(storage_share_memory_),
+            "UntypedStorage._new_shared": classmethod(storage_new_shared),
+            "Tensor.share_memory_": functools.wraps(share_tensor)(tensor_share_memory_),
+        }
+    )
 
 
 @functools.cache

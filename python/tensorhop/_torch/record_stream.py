@@ -9,14 +9,10 @@ from typing import Any
 
 import torch
 
+from .._patch.registry import RECORD_STREAM
 
-@functools.cache
-def tolerate_our_memory() -> None:
-    if torch.cuda.get_allocator_backend() != "cudaMallocAsync":
-        return
-    original = torch.Tensor.record_stream
 
-    @functools.wraps(original)
+def _tolerant(original: Any) -> Any:
     def record_stream(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         try:
             original(self, *args, **kwargs)
@@ -25,4 +21,10 @@ def tolerate_our_memory() -> None:
             if "not found in ptr_info" not in str(error):
                 raise
 
-    torch.Tensor.record_stream = record_stream  # type: ignore[assignment]
+    return record_stream
+
+
+@functools.cache
+def tolerate_our_memory() -> None:
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        RECORD_STREAM.wrap({"Tensor.record_stream": _tolerant})

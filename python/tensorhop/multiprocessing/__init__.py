@@ -23,7 +23,7 @@ from multiprocessing import (
 from typing import Any
 
 from .._torch import patches as _torch_patches
-from . import _family, _standard
+from . import _processes, _standard
 from ._prctl import _get_thread_name as _get_thread_name
 from ._prctl import _prctl_pr_set_pdeathsig as _prctl_pr_set_pdeathsig
 from ._prctl import _set_thread_name as _set_thread_name
@@ -101,5 +101,5 @@ def __getattr__(name: str) -> Any:
 
 
 sys.meta_path.append(_standard.Finder(__name__))
-_family.start()
+_processes.share_heap_with_children()
 _torch_patches.apply_when_imported()

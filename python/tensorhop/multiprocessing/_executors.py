@@ -1,24 +1,25 @@
-"""What a `ProcessPoolExecutor` gets when its context is tensorhop's."""
+"""What a `ProcessPoolExecutor`, or the standard `Pool`, gets when its context is tensorhop's."""
 
 import contextlib
 import functools
 import signal
 import sys
 import traceback
+from multiprocessing import queues as standard
 from typing import Any
 
+from .. import _activity
+from .._patch.registry import EXECUTORS, PIPES
 from .._pickle import by_value
 from .._tracebacks import without_frames
-from . import queues
+from . import connection, queues
 from ._lifeline import Lifeline
-
-_MODULE = "concurrent.futures.process"
 
 
 def tie_if_worker(process: Any) -> None:
     """Left alone, one would wait for ever once its parent is killed, and keep its tensors."""
     target = getattr(process, "_target", None)
-    if target is not None and target is getattr(sys.modules.get(_MODULE), "_process_worker", None):
+    if target is not None and target is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
         line = Lifeline()
         line.hold_for(process)
         process._target = functools.partial(_die_with_parent, line, target)
@@ -54,7 +55,7 @@ class CallQueue(queues.Queue):
     def _fail(self, work_id: int, error: BaseException) -> None:
         with contextlib.suppress(Exception):
             text = "".join(traceback.format_exception(error))
-            error.__cause__ = sys.modules[_MODULE]._RemoteTraceback(f'\n"""\n{text}"""')
+            error.__cause__ = sys.modules[EXECUTORS.module]._RemoteTraceback(f'\n"""\n{text}"""')
         work = self.pending_work_items.pop(work_id, None)
         # This may have been the last task before a shutdown. A full pipe would block its reader.
         if not self.thread_wakeup._reader.poll():
@@ -63,6 +64,32 @@ class CallQueue(queues.Queue):
             work.future.set_exception(without_frames(error))
 
 
-def replace_call_queue(executor: Any) -> None:
-    """The executor makes a standard queue for its tasks, whatever its context."""
-    executor._call_queue = CallQueue(executor)
+class PipeQueue(standard.SimpleQueue[Any]):
+    """The standard pool needs a real pipe.
+
+    A full one holds `imap` back, a closed one ends the workers, and `terminate` locks the other
+    readers out while it empties it.
+    """
+
+    def __init__(self, *, ctx: Any, is_for_tasks: bool) -> None:
+        self._reader, self._writer = connection.pipe_for(ctx, duplex=False)
+        self._writer._code |= by_value.UNNAMED if is_for_tasks else 0
+        self._rlock, self._wlock, self._poll = ctx.Lock(), ctx.Lock(), self._reader.poll
+
+    def put(self, obj: object) -> None:
+        connection.send_under(self._writer, obj, self._wlock)
+
+    def get(self) -> Any:
+        return connection.recv_under(self._reader, self._rlock)
+
+
+def simple_queue_for(ctx: Any) -> Any:
+    """Nothing but the caller tells the queues of a standard pool or an executor from any other."""
+    frame = _activity.caller()
+    if frame and frame.f_code.co_qualname == "Pool._setup_queues":
+        if not PIPES.fits():
+            return standard.SimpleQueue(ctx=ctx)
+        return PipeQueue(ctx=ctx, is_for_tasks=not hasattr(frame.f_locals["self"], "_inqueue"))
+    if frame and frame.f_globals.get("__name__") == EXECUTORS.module and EXECUTORS.fits():
+        frame.f_locals["self"]._call_queue = CallQueue(frame.f_locals["self"])
+    return queues.SimpleQueue(ctx=ctx)

@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 from .. import _imports
+from .._patch.registry import SPAWN_ERRORS
 
-_ORIGINAL = "torch.multiprocessing.spawn"
-_NAMES = ("ProcessException", "ProcessRaisedException", "ProcessExitedException")
+_NAMES = SPAWN_ERRORS.replaces
 
 
 class ProcessException(Exception):
@@ -58,17 +58,16 @@ def _take_from(original: Any) -> None:
     present, lacking = ("pid", "error_pid") if is_older else ("error_pid", "pid")
     alias = functools.cached_property(operator.attrgetter(present))
     alias.__set_name__(original.ProcessException, lacking)
-    setattr(original.ProcessException, lacking, alias)
+    SPAWN_ERRORS.apply({f"ProcessException.{lacking}": alias})
 
 
-def _give_to(original: Any) -> None:
-    for name in _NAMES:
-        setattr(original, name, globals()[name])
+def _give_to(_original: object) -> None:
+    SPAWN_ERRORS.apply({name: globals()[name] for name in _NAMES})
 
 
-if sys.modules.get(_ORIGINAL) is not None:
-    _take_from(importlib.import_module(_ORIGINAL))
-else:
+if sys.modules.get(SPAWN_ERRORS.module) is None:
     for _name in _NAMES:
         globals()[_name].__module__ = f"{__package__}.spawn"
-    _imports.when_imported(_ORIGINAL, _give_to)
+    _imports.when_imported(SPAWN_ERRORS.module, _give_to)
+elif (_original := importlib.import_module(SPAWN_ERRORS.module)) and SPAWN_ERRORS.fits():
+    _take_from(_original)

@@ -1,12 +1,11 @@
-"""Letting gevent's other greenlets run while one waits for a message. Importing this does it.
+"""Letting gevent's other greenlets run while one waits for a message.
 
 The standard queues wait in `selectors`, which gevent patches. The native wait is a futex, which it
 cannot patch, so a program whose other greenlet is to send the message would hang.
 """
 
+import contextlib
 import math
-import time
-from collections.abc import Callable
 from queue import Empty
 from typing import Any
 
@@ -14,8 +13,8 @@ import gevent  # type: ignore[import-not-found, import-untyped, unused-ignore]
 from gevent import monkey
 
 from .. import _native
+from .._waiting import attempts
 from ._queue_parts import End, await_message
-from .queues import _Queue
 
 # For a message that is there but not ready: a GPU's progress wakes nobody.
 _POLL_SECONDS = 0.001
@@ -32,32 +31,28 @@ def _give_way() -> None:
         gevent.sleep(0)
 
 
-def get(self: _Queue, block: bool = True, timeout: float | None = None) -> Any:
+def get(self: _native.Queue, block: bool = True, timeout: float | None = None) -> Any:
     if not _is_patched() or (timeout is not None and math.isnan(timeout)):
         return _native.Queue.get(self, block, timeout)
-    return _retry(self, lambda: _native.Queue.get(self, False), block, timeout)
 
-
-def _retry(self: _Queue, attempt: Callable[[], Any], block: bool, timeout: float | None) -> Any:
-    deadline = time.monotonic() + (0 if not block else math.inf if timeout is None else timeout)
-    while True:
-        try:
-            return attempt()
-        except Empty:
-            if (left := deadline - time.monotonic()) <= 0:
-                _give_way()
-                raise
+    def pause(seconds: float) -> None:
         if _native.Queue.qsize(self):
             gevent.sleep(_POLL_SECONDS)
         else:
-            await_message(self, left)
+            await_message(self, seconds)
+
+    for _ in attempts(timeout if block else 0, math.inf, pause):
+        with contextlib.suppress(Empty):
+            return _native.Queue.get(self, False)
+    _give_way()
+    return _native.Queue.get(self, False)
 
 
-def get_nowait(self: _Queue) -> Any:
+def get_nowait(self: _native.Queue) -> Any:
     return get(self, False)
 
 
-def empty(self: _Queue) -> bool:
+def empty(self: _native.Queue) -> bool:
     if not self.qsize():
         _give_way()
     return not self.qsize()
@@ -69,6 +64,7 @@ def poll(self: End, timeout: float | None = 0.0) -> bool:
     return _poll(self, timeout)
 
 
-for _method in (get, get_nowait, empty):
-    setattr(_Queue, _method.__name__, _method)
-End.poll = poll  # type: ignore[method-assign]
+def adapt(queue_class: type) -> None:
+    for method in (get, get_nowait, empty):
+        setattr(queue_class, method.__name__, method)
+    End.poll = poll  # type: ignore[method-assign]

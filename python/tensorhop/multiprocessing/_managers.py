@@ -3,6 +3,7 @@
 from multiprocessing import managers
 from typing import Any
 
+from .._patch.registry import MANAGERS
 from . import connection
 
 
@@ -11,10 +12,11 @@ class _Serializer(str):
 
 
 _SERIALIZER = _Serializer("tensorhop")
-managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
+if MANAGERS.fits():
+    managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
 
 
 def start(ctx: Any) -> managers.SyncManager:
-    manager = managers.SyncManager(serializer=_SERIALIZER, ctx=ctx)
+    manager = managers.SyncManager(serializer=_SERIALIZER if MANAGERS.fits() else "pickle", ctx=ctx)
     manager.start()
     return manager

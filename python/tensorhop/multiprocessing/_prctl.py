@@ -1,8 +1,8 @@
 """PyTorch's private wrappers of `prctl`, which its own code and other libraries call."""
 
 import ctypes
-import os
 
+from .. import _libc
 from . import _lifeline
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
@@ -10,10 +10,7 @@ _NAME_BYTES = 16
 
 
 def _prctl(option: int, argument: object) -> None:
-    unused = ctypes.c_ulong(0)
-    if ctypes.CDLL(None, use_errno=True).prctl(option, argument, unused, unused, unused):
-        number = ctypes.get_errno()
-        raise OSError(number, f"prctl: {os.strerror(number)}")
+    _libc.call("prctl", option, argument, *[ctypes.c_ulong(0)] * 3)
 
 
 def _prctl_pr_set_pdeathsig(signal: int) -> None:

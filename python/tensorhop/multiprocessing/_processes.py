@@ -1,22 +1,60 @@
 """What a `Process` does beyond the standard one, whether it is the drop-in's or was installed."""
 
 import contextlib
+import os
 import pickle
 from collections.abc import Callable
-from multiprocessing import context, reduction
+from multiprocessing import context, current_process, reduction
 from typing import Any
 
-from .. import _native
+from .. import _activity, _imports, _native
 from .._errors import OutOfMemoryError
-from .._pickle import by_value, spawning
+from .._pickle import by_value, spawning, tickets
 from .._pickle._pieces import LARGE
-from . import _executors, _family, _flat_pickle, _standard
+from .._torch import loaders
+from . import _executors, _flat_pickle, _standard
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
 
+class _FamilyHeap:
+    """Each `Process` takes this along, so that a family's tickets need no descriptor."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (spawning.handover(_native.home()), loaders.before_start())
+
+
+def _arrive(_arrival: object, feeds_pin_thread: bool) -> _FamilyHeap:
+    loaders.after_start(feeds_pin_thread)
+    _activity.show_name()
+    return _FamilyHeap()
+
+
+def _include(process: Any) -> None:
+    """One that was made before the drop-in was imported has not inherited the heap."""
+    process._config.setdefault("tensorhop", _FamilyHeap())
+
+
+def _make_heap() -> None:
+    # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
+    with contextlib.suppress(Exception):
+        _native.home()
+
+
+def share_heap_with_children() -> None:
+    """Have every later child share this process's heap, and send tensors as tickets."""
+    tickets.install(_native.SendPolicy.DROP_IN)
+    # Now, since a pool forks on one thread while it sends on another.
+    _imports.load("_pickle.pickler")
+    _imports.load("_patch.captures")
+    _include(current_process())
+    _activity.start()
+    os.register_at_fork(before=_make_heap)
+    os.register_at_fork(before=loaders.before_start, after_in_child=loaders.after_start)
+
+
 def start(process: Any, standard: Callable[[Any], None]) -> None:
-    _family.include(process)
+    _include(process)
     _executors.tie_if_worker(process)
     standard(process)
     if hasattr(process._popen, "__dict__"):

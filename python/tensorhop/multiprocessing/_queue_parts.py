@@ -6,18 +6,15 @@ None has state of its own. Each acts on its queue, where every `put` and `get` i
 import collections
 import io
 import pickle
-import select
 import threading
-import time
 import weakref
 from multiprocessing import BufferTooShort
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, Self
 
 from .. import _native
+from .._waiting import LONGEST_SLEEP, attempts, is_readable
 
-# A peer that is killed between its change and its wake-up delays a waiter by this long.
-_LONGEST_SLEEP = 0.25
 _POLL_SECONDS = 0.005
 
 
@@ -126,14 +123,10 @@ class End:
 
 def await_message(queue: _native.Queue, timeout: float | None) -> bool:
     """Wait in `select.poll`, which gevent can patch, until the queue has a message."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while not _native.Queue.qsize(queue):
-        if (left := deadline - time.monotonic()) <= 0:
-            return False
-        waiter = select.poll()
-        waiter.register(queue._level_fd(), select.POLLIN)
-        waiter.poll(min(left, _LONGEST_SLEEP) * 1000)
-    return True
+    if timeout == 0:
+        return _native.Queue.qsize(queue) > 0
+    tries = attempts(timeout, LONGEST_SLEEP, lambda limit: is_readable(queue._level_fd(), limit))
+    return any(_native.Queue.qsize(queue) for _ in tries)
 
 
 class NoLock:
@@ -177,12 +170,7 @@ class Room(NoLock):
         return self.get_value() <= 0
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while self._is_zero():
-            if not block or time.monotonic() >= deadline:
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
+        return any(not self._is_zero() for _ in attempts(timeout if block else 0, _POLL_SECONDS))
 
 
 class Buffer(collections.deque[Any]):

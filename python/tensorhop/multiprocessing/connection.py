@@ -3,14 +3,14 @@
 import io
 import os
 import pickle
-import select
 from collections.abc import Iterable
 from multiprocessing import connection, reduction
 from typing import Any
 
 from .. import _native
-from .._patch.registry import is_standard, original
+from .._patch.registry import PIPES
 from .._pickle import by_value, spawning, tickets
+from .._waiting import is_readable
 from . import _flat_pickle, _standard, _wire
 
 __all__ = ["Client", "Listener", "Pipe", "wait"]
@@ -18,9 +18,10 @@ __getattr__ = _standard.fallback("multiprocessing.connection")
 
 _Standard: Any = connection.Connection
 _send, _recv, _send_bytes, _recv_bytes, _close = (
-    original(_Standard, name) for name in ("send", "recv", "_send_bytes", "_recv_bytes", "close")
+    PIPES.original(f"Connection.{name}")
+    for name in ("send", "recv", "_send_bytes", "_recv_bytes", "close")
 )
-_wait = original(connection, "wait")
+_wait = PIPES.original("wait")
 
 
 class Connection(connection.Connection):
@@ -67,9 +68,7 @@ class Connection(connection.Connection):
     def _poll(self, timeout: float | None) -> bool:
         if timeout != 0 or self._unread is not None:
             return bool(wait([self], timeout))
-        waiter = select.poll()
-        waiter.register(self._handle, select.POLLIN)
-        return bool(waiter.poll(0))
+        return is_readable(self._handle, 0)
 
     def close(self) -> None:
         self._anchor = self._unread = None
@@ -82,10 +81,10 @@ class Connection(connection.Connection):
 
 _OURS = (Connection, _Standard)
 _USUAL = {
-    getattr(cls, name)
+    getattr(cls, name, None)
     for cls in _OURS
     for name in ("_send_bytes", "_recv_bytes", "_send", "_recv")
-    if is_standard(cls, name)
+    if PIPES.is_standard(f"Connection.{name}") or (cls is Connection and name in vars(cls))
 }
 # A pickle that does not name this module has no tickets. In a short one, that is quick to see.
 _TICKETS, _SHORT = tickets.__name__.encode(), 4096
@@ -177,7 +176,7 @@ def wait(object_list: Iterable[Any], timeout: float | None = None) -> list[Any]:
 
 def _adopt(end: Any, anchor: _native.Anchor | None = None, code: int = 0) -> Connection:
     # After `install` the standard class will do, and other libraries' picklers know only that one.
-    if type(end) is _Standard and not hasattr(_Standard, "_anchor"):
+    if type(end) is _Standard and not hasattr(_Standard, "_anchor") and PIPES.fits():
         end.__class__ = Connection
     end._anchor, end._code = anchor, code
     adopted: Connection = end

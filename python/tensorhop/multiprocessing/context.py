@@ -7,11 +7,10 @@ from multiprocessing import context, process
 from multiprocessing import queues as standard_queues
 from typing import Any
 
-from .. import _activity, _imports, _native
+from .. import _imports, _native
 from .._torch import forking
 from .._torch.patches import PINNED
 from . import _executors, _processes, _standard, connection, queues, synchronize
-from ._pipe_queue import PipeQueue
 
 __getattr__ = _standard.fallback("multiprocessing.context")
 
@@ -102,14 +101,7 @@ class BaseContext(context.BaseContext):
         """Return a queue with no limit."""
         if _has_own_pickler():
             return context.BaseContext.SimpleQueue(self)  # type: ignore[return-value]
-        # Nothing but the caller tells the queues of a standard pool or an executor from any other.
-        frame = _activity.caller()
-        if frame and frame.f_code.co_qualname == "Pool._setup_queues":
-            is_first = not hasattr(frame.f_locals["self"], "_inqueue")
-            return PipeQueue(ctx=self, is_for_tasks=is_first)  # type: ignore[return-value]
-        if frame and frame.f_globals.get("__name__") == "concurrent.futures.process":
-            _executors.replace_call_queue(frame.f_locals["self"])
-        return queues.SimpleQueue(ctx=self)
+        return _executors.simple_queue_for(self)  # type: ignore[no-any-return]
 
     def Event(self) -> synchronize.Event:
         """Return an event."""

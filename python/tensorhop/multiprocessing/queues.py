@@ -6,7 +6,6 @@ They derive from the standard classes for the sake of `isinstance`, and replace 
 import importlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from multiprocessing import context, util
 from multiprocessing import queues as standard
@@ -14,9 +13,11 @@ from queue import Empty, Full
 from typing import Any
 
 from .. import _activity, _imports, _native
-from .._channels.queue import BaseQueue, checked_maxsize, native_maxsize
+from .._channels.base import checked_maxsize
+from .._channels.queue import BaseQueue, native_maxsize
 from .._errors import OutOfMemoryError
 from .._pickle import by_value, spawning
+from .._waiting import attempts
 from . import _standard
 from ._queue_parts import Buffer, End, NoLock, Room, closed_error
 
@@ -212,16 +213,16 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
 def _reader_makes_room(queue: SimpleQueue) -> bool:
     """Wait until half has been read, so that the reader finds room for what it sends in turn."""
     at_first = least = _native.Queue.qsize(queue)
-    deadline = time.monotonic() + _READER_SECONDS
-    while least > at_first // 2 and time.monotonic() < deadline:
-        time.sleep(_RETRY_SECONDS)
-        if (size := _native.Queue.qsize(queue)) < least:
-            least, deadline = size, time.monotonic() + _READER_SECONDS
+    while least > at_first // 2:
+        sizes = (_native.Queue.qsize(queue) for _ in attempts(_READER_SECONDS, _RETRY_SECONDS))
+        if (smaller := next(filter(least.__gt__, sizes), None)) is None:
+            break
+        least = smaller
     return least < at_first
 
 
 def _suit_gevent(_selectors: object) -> None:
-    importlib.import_module(f"{__package__}._gevent")
+    importlib.import_module(f"{__package__}._gevent").adapt(_Queue)
 
 
 # gevent imports this module when it patches the waits of the standard queues.

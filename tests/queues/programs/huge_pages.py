@@ -25,7 +25,7 @@ def huge_bytes():
 
 
 def kernel_collapses():
-    file = os.memfd_create("probe")
+    file = libc.memfd_create(b"probe", 0)
     os.ftruncate(file, 2 * MIB)
     with mmap.mmap(-1, 4 * MIB) as room:
         start = np.frombuffer(room, np.uint8).ctypes.data

@@ -56,7 +56,7 @@ def await_many_queues():
         finish(sender)
 
     # So that only a wake-up can end a wait.
-    aio._LONGEST_SLEEP = 10 * DEADLINE
+    aio.LONGEST_SLEEP = 10 * DEADLINE
     asyncio.run(main())
 
 

@@ -3,26 +3,22 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from ... import _imports, _native
-from .. import base
-from ..base import Name, title
-from ..queue import checked_maxsize
+from ..base import LARGEST_COUNT, Channel, Name, checked_maxsize
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-_LARGEST = (1 << 31) - 1
 
 
 def _service_options(maxsize: int = 0, retries: int = 0) -> dict[str, Any]:
     if operator.index(retries) < 0:
         raise ValueError(f"retries is {retries}: give 0 or more")
-    return {"maxsize": checked_maxsize(maxsize), "retries": min(retries, _LARGEST)}
+    return {"maxsize": checked_maxsize(maxsize), "retries": min(retries, LARGEST_COUNT)}
 
 
-class Service(_native.Service, base.Handle):
+class Service(_native.Service, Channel):
     """Request and reply, between any number of callers and servers, which may start in any order.
 
     Requests and replies travel as the messages of a `Queue` do. Each call ends exactly once: in its
@@ -36,23 +32,16 @@ class Service(_native.Service, base.Handle):
     """
 
     __module__ = "tensorhop"
+    _settings_for = staticmethod(_service_options)
 
     def __init__(self, maxsize: int = 0, *, name: Name | None = None, retries: int = 0) -> None:
-        base.create(self, name, _service_options(maxsize, retries))
-
-    @classmethod
-    def open(
-        cls, name: Name, timeout: float | None = None, *, create: bool = False, **options: Any
-    ) -> Self:
-        """Join the service that has this name, or with `create` make it, as `Queue.open` does."""
-        opened: Self = base.open_as(cls, name, timeout, create, _service_options, options)
-        return opened
+        self._bind_new(name, maxsize, retries)
 
     async def call_async(self, obj: object, timeout: float | None = None) -> Any:
         """Await what `call` gives. Cancelling frees the request, or its reply if it has started."""
         if timeout is not None and math.isnan(timeout):
             raise ValueError("timeout must be a number of seconds, or None")
-        return await _imports.loaded("_channels.service._awaiting").call(self, obj, timeout)
+        return await _imports.loaded("_channels.service.client").call_async(self, obj, timeout)
 
     def submit(self, obj: object, timeout: float | None = None) -> "Future[Any]":
         """Send `obj` once there is room, and return a future of what `call` gives.
@@ -87,7 +76,7 @@ class Service(_native.Service, base.Handle):
         if max_wait and max_batch is None:
             raise ValueError("max_wait is the wait for a fuller batch: give max_batch too")
         _imports.loaded("_channels.service.server").serve(
-            self, handler, max_batch and min(max_batch, _LARGEST), max_wait
+            self, handler, max_batch and min(max_batch, LARGEST_COUNT), max_wait
         )
 
     def shutdown(self, immediate: bool = False) -> None:
@@ -98,13 +87,5 @@ class Service(_native.Service, base.Handle):
         """
         self._shutdown(bool(immediate))
 
-    def __repr__(self) -> str:
-        if (figures := self._figures()) is None:
-            return f"<{type(self).__name__} closed>"
-        number, name, waiting, _ = figures
-        return f"<{title(self, number, name)}: {self.servers} serving, {waiting} waiting>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ..._pickle import spawning
-
-        return spawning.reduce_channel(self, vars(self))
+    def _summary(self, depth: int, puts: int) -> str:
+        return f"{self.servers} serving, {depth} waiting"

@@ -1,6 +1,11 @@
-"""A service's calls as futures. A thread follows them, for as long as there are any."""
+"""A caller's side of `submit` and `call_async`.
+
+A thread follows the futures of one service, for as long as there are any. An event loop follows its
+own calls, with one descriptor and one timer.
+"""
 
 import concurrent.futures
+import contextlib
 import functools
 import heapq
 import itertools
@@ -11,13 +16,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ... import _native
-from ..._readable import is_readable
+from ... import _imports, _native
 from ..._tracebacks import with_frames_as_notes
+from ..._waiting import is_readable
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+# A follower outlasts its last call by this much, so that a run of lone calls makes only one.
 _IDLE_SECONDS = 0.5
+_IDLE_POLLS = 8
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -63,7 +73,7 @@ class Future(concurrent.futures.Future[Any]):
 
 def _call_back(callback: Callable[[Any], object], future: Any) -> None:
     """A slow callback must not delay other calls' ends, and may even wait for one."""
-    if not isinstance(thread := threading.current_thread(), _Follower):
+    if not isinstance(thread := threading.current_thread(), _Thread):
         callback(future)
         return
     if thread.callbacks is None:
@@ -84,15 +94,14 @@ def _run_callbacks(due: queue.Queue[Any]) -> None:
         due.task_done()
 
 
-class _Follower(threading.Thread):
+class _Follower:
+    """Ends the futures of one service. It lasts while its thread or a `submit` has it."""
+
     def __init__(self, service: _native.Service) -> None:
-        super().__init__(name="tensorhop-futures", daemon=True)
-        self.callbacks: queue.Queue[Any] | None = None
         self.service, self.tracker = service, service._tracker()
         # These two change only under the lock.
-        self.submitting = 0
+        self.thread: _Thread | None = None
         self.timeouts: list[tuple[float, int, weakref.ref[Future]]] = []
-        self.start()
 
     def overdue(self) -> list[Future | None]:
         with _lock:
@@ -112,53 +121,160 @@ class _Follower(threading.Thread):
             future._end()
         return len(futures)
 
-    def is_calling_back(self) -> bool:
-        return self.callbacks is not None and self.callbacks.unfinished_tasks != 0
+
+class _Thread(threading.Thread):
+    """Whether it goes on depends on the calls alone, so no interrupted `submit` can strand it."""
+
+    def __init__(self, follower: _Follower) -> None:
+        super().__init__(name="tensorhop-futures", daemon=True)
+        self.follower = follower
+        self.callbacks: queue.Queue[Any] | None = None
 
     def run(self) -> None:
-        busy_at = time.monotonic()
-        while True:
-            if self.end_some() or self.tracker or self.is_calling_back():
+        follower, busy_at = vars(self).pop("follower"), time.monotonic()
+        with _lock:
+            # Otherwise its start was interrupted, and the next `submit` starts another.
+            is_wanted = follower.thread is self
+        while is_wanted:
+            has_ended_some = follower.end_some()
+            is_calling_back = self.callbacks is not None and self.callbacks.unfinished_tasks
+            if has_ended_some or follower.tracker or is_calling_back:
                 busy_at = time.monotonic()
             elif time.monotonic() > busy_at + _IDLE_SECONDS:
                 with _lock:
-                    if not self.submitting and not self.tracker:
-                        del _FOLLOWERS[id(self.service)]
-                        break
+                    if not follower.tracker:
+                        follower.thread, is_wanted = None, False
         if self.callbacks:
             self.callbacks.put(None)
 
 
-_FOLLOWERS: dict[int, _Follower] = {}
+# By the service's `id`.
+_FOLLOWERS: weakref.WeakValueDictionary[int, _Follower] = weakref.WeakValueDictionary()
 _lock, _order = threading.RLock(), itertools.count()
-
-
-def _forget() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _FOLLOWERS.clear()
-
-
-os.register_at_fork(after_in_child=_forget)
 
 
 def submit(service: _native.Service, obj: object, timeout: float | None) -> Future:
     began = time.monotonic()
-    with _lock:
-        if (follower := _FOLLOWERS.get(id(service))) is None:
-            follower = _FOLLOWERS[id(service)] = _Follower(service)
-        follower.submitting += 1
+    if (follower := _FOLLOWERS.get(id(service))) is None:
+        with _lock:
+            follower = _FOLLOWERS.setdefault(id(service), _Follower(service))
+    pending = service._begin(obj, follower.tracker, timeout)
     try:
-        pending = service._begin(obj, follower.tracker, timeout)
         future = Future(pending, follower.tracker)
         follower.tracker.add(pending, future)
-        if timeout is not None:
-            pending.expire_in(began + timeout - time.monotonic())
-            with _lock:
-                heapq.heappush(
-                    follower.timeouts, (began + timeout, next(_order), weakref.ref(future))
-                )
-        return future
-    finally:
         with _lock:
-            follower.submitting -= 1
+            if timeout is not None:
+                pending.expire_in(began + timeout - time.monotonic())
+                due = began + timeout, next(_order), weakref.ref(future)
+                heapq.heappush(follower.timeouts, due)
+            if follower.thread is None:
+                (thread := _Thread(follower)).start()
+                follower.thread = thread
+        return future
+    except BaseException:
+        # Nobody has its future, so nobody could cancel it.
+        follower.tracker.remove(pending)
+        pending.abandon()
+        raise
+
+
+class _LoopFollower:
+    """Wakes the tasks of one loop whose calls to one service have ended."""
+
+    def __init__(self, service: _native.Service, loop: "AbstractEventLoop") -> None:
+        # It must not keep the service, whose name goes with the handle.
+        self.by_loop, self.loop, self.tracker = _LOOP_FOLLOWERS[service], loop, service._tracker()
+        self.tasks = self.idle_polls = 0
+        loop.add_reader(self.tracker, self.wake_ended)
+        loop.call_later(_native.WATCH_PERIOD, self.poll)
+
+    def wake_ended(self) -> None:
+        self.idle_polls = 0
+        for future in self.tracker.ended():
+            if not future.done():
+                future.set_result(None)
+
+    def poll(self) -> None:
+        idle_polls = 0 if self.tasks else self.idle_polls + 1
+        if idle_polls > _IDLE_POLLS:
+            del self.by_loop[self.loop]
+            self.loop.remove_reader(self.tracker)
+            return
+        self.loop.call_later(_native.WATCH_PERIOD, self.poll)
+        self.wake_ended()
+        self.idle_polls = idle_polls
+
+
+# Only a loop's own thread touches its entries, until it is closed.
+_LOOP_FOLLOWERS: weakref.WeakKeyDictionary[
+    _native.Service, dict["AbstractEventLoop", _LoopFollower]
+] = weakref.WeakKeyDictionary()
+
+
+def _loop_follower(service: _native.Service, loop: "AbstractEventLoop") -> _LoopFollower:
+    by_loop = _LOOP_FOLLOWERS.setdefault(service, {})
+    if loop not in by_loop:
+        for closed in [other for other in by_loop.copy() if other.is_closed()]:
+            by_loop.pop(closed, None)
+        by_loop[loop] = _LoopFollower(service, loop)
+    return by_loop[loop]
+
+
+async def _begin_with_room(
+    service: _native.Service, obj: object, tracker: _native.Tracker, timeout: float | None
+) -> Any:
+    def has_room() -> bool:
+        waiting, maxsize = service._waiting()
+        return not 0 < maxsize <= waiting
+
+    attempt = functools.partial(service._try_begin, obj, tracker, _native.Tries())
+    try:
+        return await _imports.loaded("_channels.aio").retry(
+            service, "put", attempt, timeout, has_room
+        )
+    except queue.Full as full:
+        raise TimeoutError(
+            f"the call had no reply before the timeout: it was never sent, because {full}"
+        ) from None
+
+
+async def call_async(service: _native.Service, obj: object, timeout: float | None) -> Any:
+    aio = _imports.loaded("_channels.aio")
+    loop = aio.asyncio.get_running_loop()
+    follower = _loop_follower(service, loop)
+    tracker, pending, timer = follower.tracker, None, None
+    ends_at = None if timeout is None else loop.time() + timeout
+    follower.tasks += 1
+    try:
+        # With a limit, tasks take turns.
+        if not service._waiting()[1]:
+            with contextlib.suppress(queue.Full):
+                pending = service._try_begin(obj, tracker)
+        pending = pending or await _begin_with_room(service, obj, tracker, timeout)
+        ended = loop.create_future()
+        tracker.add(pending, ended)
+        if ends_at is not None:
+            pending.expire_in(ends_at - loop.time())
+            timer = loop.call_at(ends_at, aio.wake, ended)
+        try:
+            await ended
+        finally:
+            if tracker.remove(pending):
+                pending.abandon()
+        return pending.result()
+    finally:
+        follower.tasks -= 1
+        if timer:
+            timer.cancel()
+        # An error's traceback keeps this frame, and must not keep the request with it.
+        pending = None
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _FOLLOWERS.clear()
+    _LOOP_FOLLOWERS.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

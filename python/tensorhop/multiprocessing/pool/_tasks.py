@@ -6,15 +6,15 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ... import _native
 from ..._errors import OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
 from ..._native import SendPolicy
 from ..._pickle import by_value, spawning, tickets
-from ..._readable import is_readable
 from ..._tracebacks import add_note, with_frames_as_notes, without_frames
+from ..._waiting import attempts, is_readable
 
 # Other messages wait meanwhile, so a run of errors is waited out for only this long in all.
 _LONGEST_WAIT = 4.0
@@ -64,25 +64,22 @@ class _Opener:
     """Waits out an error that may pass, such as a lack of GPU memory, to save the message."""
 
     def __init__(self) -> None:
-        self.failing_since: float | None = None
+        # The tries that are left for the current run of errors.
+        self.retries: Iterator[None] | None = None
 
     def open(self, attempt: Callable[[], Any]) -> Any:
         while True:
             try:
                 opened = attempt()
             except Exception as error:
-                if not (tickets.may_pass(error) and self._wait()):
+                if not tickets.may_pass(error):
+                    raise
+                self.retries = self.retries or attempts(_LONGEST_WAIT, _RETRY_SECONDS)
+                if next(self.retries, True):
                     raise
             else:
-                self.failing_since = None
+                self.retries = None
                 return opened
-
-    def _wait(self) -> bool:
-        self.failing_since = self.failing_since or time.monotonic()
-        if time.monotonic() - self.failing_since > _LONGEST_WAIT:
-            return False
-        time.sleep(_RETRY_SECONDS)
-        return True
 
 
 class Caller:

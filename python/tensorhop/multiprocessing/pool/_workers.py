@@ -3,16 +3,17 @@
 import functools
 import os
 import signal
+import time
 import weakref
 from typing import Any, NamedTuple
 
 from .._lifeline import Lifeline
 from ..synchronize import Event
-from ._replacements import NeverStarted, excuse_failure_to_start
 from ._tasks import Caller, Mailbox
 
 # Waiting tasks fail once every worker has failed to start this many times in a row.
-_HOPELESS_STARTS = 3
+_MAX_FAILED_STARTS = 3
+_PAUSE_SECONDS = 0.25
 # Tells a worker that the pool's owner has ended. Programs count theirs up from SIGRTMIN.
 _OWNER_ENDED = signal.SIGRTMAX - 1
 
@@ -45,8 +46,43 @@ def _describe_end(process: Any) -> str:
     return f"was killed by signal {number} ({name}){hint}"
 
 
+class _NeverStarted:
+    """Stands in for the `Popen` of a process whose `start` raised."""
+
+    pid = None
+
+    def __init__(self, error: Exception) -> None:
+        self.reason = repr(error)
+
+    def poll(self, *_: object) -> int:
+        return 1
+
+    wait = poll
+
+
+def _excuse_failure_to_start(process: Any, ready: int, failure: Exception | None) -> None:
+    """Have a replacement that cannot start, as on a full heap, look as if it had ended at once.
+
+    The standard pool's thread would end with the error, and the pool would hang. `ready` is a
+    descriptor that is always readable, as an ended process's sentinel is. `failure` is
+    what has gone wrong already, if anything has.
+    """
+
+    def start() -> None:
+        del process.start
+        try:
+            if failure is not None:
+                raise failure
+            process.start()
+        except Exception as error:  # noqa: BLE001 - the waiting tasks get it, if it lasts
+            time.sleep(_PAUSE_SECONDS)
+            process._popen, process._sentinel = _NeverStarted(error), ready
+
+    process.start = start
+
+
 def _explain_start(process: Any) -> str:
-    if isinstance(process._popen, NeverStarted):
+    if isinstance(process._popen, _NeverStarted):
         return f"starting the last one raised {process._popen.reason}"
     return (
         f"the last one (pid {process.pid}) {_describe_end(process)}. Look on standard error for a "
@@ -69,7 +105,7 @@ class Workers:
         """The pool asks for one whenever a worker has ended, so now is when to look for those."""
         for worker in [worker for worker in self.workers if worker.process.exitcode is not None]:
             self.workers.remove(worker)
-            self._bury(worker)
+            self._note_end(worker)
         has_started = failure = None
         try:
             has_started, line = Event(), Lifeline()
@@ -83,17 +119,17 @@ class Workers:
             process = self.new_process(ctx, target=target, args=(mailbox, *args[2:]))
             line.hold_for(process)
         if self.vacancies:
-            excuse_failure_to_start(process, self.always_readable, failure)
+            _excuse_failure_to_start(process, self.always_readable, failure)
         self.workers.append(
             _Worker(process, has_started, self.vacancies.pop() if self.vacancies else 0)
         )
         return process
 
-    def _bury(self, dead: _Worker) -> None:
+    def _note_end(self, dead: _Worker) -> None:
         self.caller.note_ending(dead.process.pid, _describe_end(dead.process))
         self.vacancies.append(dead.failed_starts + 1 if dead.is_starting() else 0)
         failed_starts = [it.failed_starts if it.is_starting() else 0 for it in self.workers]
-        if min(self.vacancies + failed_starts) >= _HOPELESS_STARTS:
+        if min(self.vacancies + failed_starts) >= _MAX_FAILED_STARTS:
             self.caller.fail_waiting(
                 f"no worker of the pool can start: {_explain_start(dead.process)}"
             )
