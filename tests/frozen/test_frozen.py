@@ -208,3 +208,53 @@ def test_stats_list_it_and_it_is_packed():
     listed = [each for heap in tensorhop.stats().heaps for each in heap.channels]
     (found,) = [each for each in listed if each.kind == "frozen" and each.depth == len(frozen)]
     assert 0 < found.host_bytes < sum(len(pickle.dumps(record)) for record in records) / 2
+
+
+class Repeating(collections.UserDict):
+    def __iter__(self):
+        return iter("aa")
+
+
+class WithLists(dict):
+    def getlist(self, key):
+        return [self[key]] * self[key]
+
+
+def test_what_iteration_would_keep_only_part_of_is_refused():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"file": ["a", "b"], "label": [7, 8]})
+    for source, remedy in [
+        (frame, "to_dict\\('records'\\)"),
+        (frame["label"][::-1], "series.to_dict"),
+        (frame.set_index("file")["label"], "series.to_dict"),
+        ("text", "keep it whole"),
+        (b"bytes", "keep it whole"),
+        (Repeating(a=1), "several values"),
+        (WithLists(a=2), "several values"),
+    ]:
+        with pytest.raises(TypeError, match=remedy):
+            freeze(source)
+    assert freeze(frame.to_dict("records"))[1] == {"file": "b", "label": 8}
+    assert freeze(frame["label"]) == [7, 8] and freeze(pd.Series([0, 1])) == [0, 1]
+    assert freeze(WithLists(a=1)) == {"a": 1} and freeze({3}) == [3]
+    assert freeze(np.eye(2))[1].tolist() == [0, 1]
+
+
+def test_a_mapping_that_does_not_say_so_keeps_its_values():
+    class Keyed(list):
+        def keys(self):
+            return ["left", "right"]
+
+    frozen = freeze(torch.nn.ParameterDict({"bias": torch.ones(2)}))
+    assert isinstance(frozen, FrozenDict) and frozen["bias"].tolist() == [1, 1]
+    assert freeze(Keyed([1, 2])) == [1, 2]
+
+
+@pytest.mark.parametrize("base", [list, tuple, dict, collections.OrderedDict])
+def test_a_subclass_gives_the_items_that_indexing_it_does(base):
+    class Doubling(base):
+        def __getitem__(self, key):
+            return 2 * super().__getitem__(key)
+
+    frozen = freeze(Doubling({0: 0, 1: 1}))
+    assert (len(frozen), frozen[0], frozen[1]) == (2, 0, 2)

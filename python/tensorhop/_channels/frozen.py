@@ -1,12 +1,14 @@
 """Read-only containers that are held once. Reading an item is native."""
 
 import functools
+import itertools
 import operator
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, Sized, ValuesView
 from typing import Any, Self, TypeVar, overload
 
-from .. import _hooks, _imports, _native
+from .. import _imports, _native
 from .._tracebacks import add_note
+from .base import prepare_to_send
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -93,8 +95,8 @@ def _by_reference(frozen: _native.Segments) -> tuple[Any, ...]:
 def _prepare() -> None:
     """From now on, the picklers of `multiprocessing` may meet a container."""
     reduction = _imports.import_safely("multiprocessing.reduction")
-    _hooks.channel_was_made()
-    _hooks.send_as_tickets()
+    prepare_to_send()
+    _imports.load("_pickle.tickets").install()
     for cls in (FrozenList, FrozenDict):
         reduction.ForkingPickler.register(cls, _by_reference)
 
@@ -107,12 +109,69 @@ def of_segments(*segments: Any) -> Any:
     return _native.FrozenList.__new__(FrozenList, segments)
 
 
-def _items_of(source: Any) -> Any:
-    if isinstance(source, Mapping):
+def _refuse_if_lossy(source: Any) -> None:
+    """Raise if iterating over it leaves out part of what it holds."""
+    cls, name = type(source), type(source).__name__
+    if isinstance(source, str | bytes | bytearray):
+        raise TypeError(
+            f"freeze would take a {name} apart: give [value] to keep it whole, or list(value)"
+        )
+    if hasattr(cls, "columns") and (hasattr(cls, "shape") or hasattr(cls, "__dataframe__")):
+        raise TypeError(
+            f"iterating over a {name} does not give its rows: give freeze a list of them, such as "
+            "frame.to_dict('records'), or keep the table whole with tensorhop.share(frame)"
+        )
+    if hasattr(cls, "iloc") and not _are_same(source.index, range(len(source))):
+        raise TypeError(
+            f"freeze would drop this {name}'s index: give series.to_dict() to find values by "
+            "their labels, or series.tolist() to find them by position"
+        )
+
+
+def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    pairs = itertools.zip_longest(first, second, fillvalue=object())
+    return all(a is b or (type(a) is type(b) and (a == b) is True) for a, b in pairs)
+
+
+def _is_mapping(source: Any) -> bool:
+    """Many do not say so, such as PyTorch's `ParameterDict`. They iterate over their keys."""
+    cls = type(source)
+    if isinstance(source, Mapping | Sequence | Iterator) or hasattr(cls, "iloc"):
+        return isinstance(source, Mapping)
+    methods = (getattr(cls, name, None) for name in ("keys", "__getitem__", "__iter__"))
+    return all(map(callable, methods)) and _are_same(source, source.keys())
+
+
+def _overrides_lookup(source: Any, *bases: Any) -> bool:
+    """Iteration over a built-in container passes by the `__getitem__` of its subclass."""
+    lookup = getattr(type(source), "__getitem__", None)
+    return any(isinstance(source, base) and lookup is not base.__getitem__ for base in bases)
+
+
+def _entries_of(source: Any) -> Iterator[tuple[Any, Any]]:
+    if type(source) is dict:
         return iter(source.items())
+    keys = list(source)
+    # Web frameworks' mappings repeat such a key, or give all its values through `getlist`.
+    values_of = getattr(type(source), "getlist", None)
+    if len(set(keys)) < len(keys) or (values_of and any(values_of(source, k)[1:] for k in keys)):
+        raise TypeError(
+            f"this {type(source).__name__} has several values for one key, and freeze would keep "
+            "one: give it a dict of lists, or a list of pairs"
+        )
+    if isinstance(source, Mapping) and not _overrides_lookup(source, dict):
+        return iter(source.items())
+    return ((key, source[key]) for key in keys)
+
+
+def _items_of(source: Any) -> Any:
+    iterate = getattr(type(source), "__iter__", None)
+    is_bypassed = iterate in (list.__iter__, tuple.__iter__) and _overrides_lookup(
+        source, list, tuple
+    )
     # A dataset need not raise IndexError past its end.
-    if isinstance(source, Sized) and not isinstance(source, Iterable):
-        return map(source.__getitem__, range(len(source)))  # type: ignore[index]
+    if is_bypassed or (isinstance(source, Sized) and not isinstance(source, Iterable)):
+        return map(source.__getitem__, range(len(source)))
     return iter(source)
 
 
@@ -128,14 +187,18 @@ def freeze(items: Any) -> Any:
     object, whose changes nobody else sees. So an object that several items have in common is packed
     for each: freeze it too, or keep it apart.
 
+    It raises `TypeError` for what iteration would keep only part of: a table, a series with labels,
+    a mapping with several values for a key, or one text.
+
     The container goes to other processes by reference, on every transport. Plain `pickle` and
     `deepcopy` give a list or a dict. CUDA tensors are held on the host, and each read uploads one.
     """
     if isinstance(items, _Frozen):
         return items
+    _refuse_if_lossy(items)
     _prepare()
-    is_map = isinstance(items, Mapping)
-    source, freezer = _items_of(items), _native.Freezer(is_map)
+    is_map = _is_mapping(items)
+    source, freezer = (_entries_of if is_map else _items_of)(items), _native.Freezer(is_map)
     add = freezer.add_entry if is_map else freezer.add
     try:
         for number, item in enumerate(source):
