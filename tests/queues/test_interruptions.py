@@ -1,6 +1,8 @@
 """An interruption while a message is opened is not its fault, unless it comes every time."""
 
+import functools
 import gc
+import signal
 
 import numpy as np
 import pytest
@@ -56,6 +58,45 @@ def test_get_many_loses_none_of_the_messages_around_one_that_exits():
         with pytest.raises(SystemExit):
             queue.get_many(1000)
     assert [array[-1] for array in queue.get_many(1000)] == [*range(400), *range(401, 600)]
+
+
+def signal_once():
+    if not raised:
+        raised.append(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1)
+    return "opened"
+
+
+class Signals:
+    def __reduce__(self):
+        return signal_once, ()
+
+
+def deletes_its_arguments(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def uninstalls_itself(_reason, *_arguments):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("before", [[], ["before"]])
+@pytest.mark.parametrize(
+    "handler", [deletes_its_arguments, functools.partial(uninstalls_itself, "late")]
+)
+def test_any_exception_of_a_signal_handler_is_raised_and_costs_no_message(handler, before):
+    queue = tensorhop.Queue()
+    for message in *before, Signals(), "after":
+        queue.put(message)
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            queue.get_many(3)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert queue.get_many(3) == [*before, "opened", "after"]
 
 
 def test_an_interrupted_opening_that_is_kept_has_no_hold_on_the_next_one_s_values():

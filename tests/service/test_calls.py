@@ -132,6 +132,26 @@ def test_a_retry_is_unchanged_by_what_the_dead_wrote(call, size):
     assert call(service, (np.ones(size), torch.ones(size))) == 2 * size
 
 
+def test_the_last_retry_leaves_an_earlier_server_its_request():
+    service, kept = Service(retries=1), []
+
+    def give_up(request):
+        kept.extend(request)
+        raise KeyboardInterrupt
+
+    def overwrite(request):
+        for array in request:
+            array.fill(5)
+        return "done"
+
+    future = service.submit([np.zeros(size, np.uint8) for size in (2_000, MIB)])
+    with pytest.raises(KeyboardInterrupt):
+        service.serve(give_up)
+    serving(service, overwrite)
+    assert future.result(DEADLINE) == "done"
+    assert [array.max() for array in kept] == [0, 0]
+
+
 def test_a_request_that_kills_every_server_stops_and_spares_its_batch():
     service = Service(retries=2)
     futures = [service.submit(number) for number in range(4)]

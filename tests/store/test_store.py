@@ -72,6 +72,24 @@ def test_iteration_survives_changes():
     assert seen == [0, 2]
 
 
+def test_a_long_iteration_gives_each_key_once_whatever_is_stored_meanwhile():
+    store, seen = Store(), []
+    store.update(dict.fromkeys(range(500), 0))
+    for key in store:
+        seen.append(key)
+        store[key] = store[499 - key] = store[key + 500] = 1
+    assert sorted(seen) == list(range(500))
+
+
+def test_the_first_key_costs_no_copy_of_the_others():
+    store = Store()
+    store.update((f"{number:>1000}", 0) for number in range(20_000))
+    before = int(status("RssAnon"))
+    iterators = [iter(store) for _ in range(4)]
+    assert [int(next(keys)) for keys in iterators] == [0] * 4
+    assert (int(status("RssAnon")) - before) * KIB < 4 * MIB
+
+
 @pytest.mark.parametrize("size", [24, 40 * KIB, 5 * MIB, 20 * MIB])
 @pytest.mark.parametrize("wrap", [list, collections.deque])
 def test_a_value_is_a_snapshot_and_each_read_is_private(size, wrap):

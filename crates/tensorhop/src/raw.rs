@@ -11,7 +11,7 @@ pub use crate::channel::service::handle::{Service, ServiceOptions, as_timeout};
 pub use crate::channel::service::server::Server;
 pub use crate::channel::service::tracker::Tracker;
 pub use crate::channel::store::claim::Claim;
-pub use crate::channel::store::handle::{Store, StoreOptions, Stored};
+pub use crate::channel::store::handle::{Listing, Store, StoreOptions, Stored};
 pub use crate::channel::watch::Watch;
 pub use crate::cuda::capture::{Capture, set_all_announced as set_all_captures_announced};
 pub use crate::cuda::guard::{install as watch_forks, is_initialised as cuda_is_initialised};

@@ -57,8 +57,8 @@ class Store(_native.Store, Channel, MutableMapping[Any, Any]):
     it, a new value raises `OutOfMemoryError`. With `overflow="evict"`, values that were not read
     lately make room instead.
 
-    Iteration goes over the keys that it had at the start. Children get a store as they get a
-    `Queue`, and `name` and `with` work the same.
+    Iteration goes over the keys that it had at the start, but may skip one that has been removed
+    since. Children get a store as they get a `Queue`, and `name` and `with` work the same.
     """
 
     __module__ = "tensorhop"
@@ -77,9 +77,6 @@ class Store(_native.Store, Channel, MutableMapping[Any, Any]):
     def maxbytes(self) -> int:
         """The most bytes that its values may come to; 0 is no limit."""
         return self._bytes()[1]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._keys())
 
     def items(self) -> ItemsView[Any, Any]:
         """Return a view of the keys and values. It skips a key that is removed before its turn."""

@@ -16,6 +16,7 @@ use crate::arrays::policy::SendPolicy;
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
 use crate::runtime::call::Call;
+use crate::runtime::signals::is_from_a_handler;
 
 #[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
 #[derive(Default)]
@@ -74,12 +75,17 @@ impl Queue {
         let queue = kind!(inner, Queue);
         let taken = call.run(|deadline| queue.take(max_items, deadline))?;
         let judge = |error: &PyErr| match () {
-            () if call.last_error_is_transient.get() => Failure::Passing,
-            () if error.is_instance_of::<PyException>(call.py) => Failure::Lasting,
-            // People press Ctrl-C again and again. A handler that exits runs once.
+            // The message is not to blame for an exception in a wait, however often that comes.
+            () if call.was_interrupted.get() => Failure::Interruption { tolerated: u8::MAX },
+            // People press Ctrl-C again and again, and timers repeat. A handler that exits runs once.
             () if error.is_instance_of::<PyKeyboardInterrupt>(call.py) => {
                 Failure::Interruption { tolerated: 3 }
             }
+            () if error.is_instance_of::<PyException>(call.py) => match () {
+                () if is_from_a_handler(call.py, error) => Failure::Interruption { tolerated: 3 },
+                () if call.last_error_is_transient.get() => Failure::Passing,
+                () => Failure::Lasting,
+            },
             () => Failure::Interruption { tolerated: 1 },
         };
         let opened = queue.open_all(taken, |delivery| decode(call, delivery), judge);
@@ -167,7 +173,7 @@ impl Queue {
         // A wait for room in the queue ends the wait for memory.
         let inner = Channel::opened(this.as_super())?;
         let (turn, memory_wait) = tries.get().lock().clone();
-        let is_full = kind!(inner, Queue).await_room(&turn, &call.deadline()).is_err();
+        let is_full = call.run(|it| Ok(kind!(inner, Queue).await_room(&turn, it).is_err()))?;
         call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
         let sent = Self::send(this, &mut call, obj, &turn);
         *tries.get().lock() = (turn, call.memory_wait.and_then(Cell::into_inner));

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use tensorhop::Error;
-use tensorhop::raw::{self, ChannelKind, Naming, Reader, StoreOptions, Stored};
+use tensorhop::raw::{self, ChannelKind, Listing, Naming, Reader, StoreOptions, Stored};
 
 use super::base::{Channel, Inner, kind};
 use crate::arrays::policy::SendPolicy;
@@ -113,11 +113,14 @@ impl Store {
         Self::run(this, |store, _| Ok(store.bytes()))
     }
 
-    /// All the keys at one moment.
-    fn _keys<'py>(this: &Bound<'py, Self>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (bytes, count) = Self::run(this, raw::Store::keys)?;
-        let (call, mut reader) = (Call::new(this.py()), Reader(&bytes));
-        (0..count).map(|_| keys::read(&call, &mut reader, 0)).collect()
+    fn __iter__(this: &Bound<'_, Self>) -> PyResult<StoreKeys> {
+        let mut keys = StoreKeys {
+            store: this.clone().unbind(),
+            listing: Listing::default(),
+            fetched: Vec::new(),
+            read: 0,
+        };
+        keys.fetch(this.py()).map(|()| keys)
     }
 
     /// The key that is next to be evicted, or `None`, which is no key.
@@ -241,5 +244,43 @@ impl Store {
     /// Remove the values that it has now.
     fn clear(this: &Bound<'_, Self>) -> PyResult<()> {
         Self::run(this, raw::Store::clear)
+    }
+}
+
+/// An iterator over a store's keys. It fetches a few at first, since many callers want only one.
+#[pyclass(module = "tensorhop._native")]
+struct StoreKeys {
+    store: Py<Store>,
+    listing: Listing,
+    fetched: Vec<u8>,
+    /// How many bytes of those have been given out.
+    read: usize,
+}
+
+impl StoreKeys {
+    fn fetch(&mut self, py: Python<'_>) -> PyResult<()> {
+        const AT_FIRST: usize = 32;
+        let next = |store: &raw::Store, it: &raw::Deadline<'_>| {
+            store.next_keys(&mut self.listing, AT_FIRST, it)
+        };
+        (self.fetched, self.read) = (Store::run(self.store.bind(py), next)?, 0);
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl StoreKeys {
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        if self.read == self.fetched.len() && !self.listing.is_complete {
+            self.fetch(py)?;
+        }
+        let mut rest = Reader(&self.fetched[self.read..]);
+        let key = (!rest.0.is_empty()).then(|| keys::read(&Call::new(py), &mut rest, 0));
+        self.read = self.fetched.len() - rest.0.len();
+        key.transpose()
     }
 }

@@ -32,6 +32,8 @@ pub struct Call<'py> {
     pub timeout: Option<Duration>,
     /// What a signal handler raised.
     raised: Cell<Option<PyErr>>,
+    /// Whether one has raised during a wait of this call.
+    pub was_interrupted: Cell<bool>,
     /// Whether the last error was one that may pass.
     pub last_error_is_transient: Cell<bool>,
     /// For a call that is one of a series of tries.
@@ -46,6 +48,7 @@ impl Runtime for Call<'_> {
     fn check_signals(&self) -> tensorhop::Result<()> {
         self.py.check_signals().map_err(|raised| {
             self.raised.set(Some(raised));
+            self.was_interrupted.set(true);
             Error::Interrupted
         })
     }
@@ -61,6 +64,7 @@ impl<'py> Call<'py> {
             py,
             timeout: None,
             raised: Cell::new(None),
+            was_interrupted: Cell::new(false),
             last_error_is_transient: Cell::new(false),
             memory_wait: None,
         }
@@ -87,7 +91,17 @@ impl<'py> Call<'py> {
     /// Runs a library call that may wait.
     #[inline]
     pub fn run<T>(&self, work: impl FnOnce(&Deadline<'_>) -> tensorhop::Result<T>) -> PyResult<T> {
-        self.check(work(&self.deadline()))
+        let result = work(&self.deadline());
+        // The library goes on after a step that it can do without, even one that a handler ended.
+        self.check(if self.was_interrupted.get() { self.unless_raised(result) } else { result })
+    }
+
+    #[cold]
+    fn unless_raised<T>(&self, result: tensorhop::Result<T>) -> tensorhop::Result<T> {
+        self.raised.take().map_or(result, |raised| {
+            self.raised.set(Some(raised));
+            Err(Error::Interrupted)
+        })
     }
 
     #[inline]

@@ -4,4 +4,5 @@ pub mod cached;
 pub mod call;
 pub mod deferred;
 pub mod logging;
+pub mod signals;
 pub mod stats;

@@ -198,9 +198,9 @@ impl Value {
     }
 
     /// Values without tensors that follow one another.
-    pub(crate) fn read_several(body: Reader<'_>, count: usize) -> Result<Vec<Self>> {
+    pub(crate) fn read_all(body: Reader<'_>) -> Result<Vec<Self>> {
         let mut decoder = Decoder { body, tensors: &[], frozen: None, texts: SmallVec::new() };
-        (0..count).map(|_| decoder.read(0)).collect()
+        std::iter::from_fn(|| (!decoder.body.0.is_empty()).then(|| decoder.read(0))).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Signal;
 
 use super::faults::{at_every_point, settle};
@@ -277,6 +278,28 @@ fn putting_back_after_a_failed_open() {
             [2, 3] | [3] => assert!(!has_finished),
             ref other => panic!("found {other:?}"),
         }
+    });
+}
+
+#[test]
+fn changing_a_queue_whose_descriptor_is_polled() {
+    at_every_point(|trial| {
+        let queue = queue();
+        let fd = queue.0.fd(&forever()).unwrap();
+        let is_readable =
+            || poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Default::default())) == Ok(1);
+        trial.kill_during(|| {
+            queue.put(&inline(1), None).unwrap();
+            let (taken, fail) =
+                (queue.0.take(1, &forever()).unwrap(), |_: &mut _| Err::<(), _>(()));
+            assert!(queue.0.open_all(taken, fail, |()| Failure::Passing).is_err());
+            queue.get(None).unwrap();
+        });
+        // Before any survivor has touched the queue, as for a reader that sleeps in `poll`.
+        let was_announced = is_readable();
+        settle(&home());
+        assert!(drain(&queue).is_empty() || was_announced);
+        assert!(!is_readable());
     });
 }
 

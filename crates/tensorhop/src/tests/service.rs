@@ -89,6 +89,25 @@ fn a_server_dies_and_another_gets_the_batch_unchanged() {
 }
 
 #[test]
+fn the_last_retry_leaves_an_earlier_server_its_request() {
+    at_every_point(|trial| {
+        let service = service(1);
+        let call = begin(&service, &message(1, [copied(1, 100_000)]));
+        let mut first = service.0.server().unwrap();
+        first.take(1, Duration::ZERO, &forever()).unwrap();
+        let kept = Value::decode(&first.open(0, &forever()).unwrap()).unwrap();
+        drop(first);
+        let (call, tracker) = (Arc::new(call), service.0.tracker(&forever()).unwrap());
+        tracker.add(&call, ());
+        assert!(tracker.ended(&forever()).unwrap().is_empty() && !call.is_running());
+        trial.kill_during(|| assert_eq!(serve_waiting(&mut service.0.server().unwrap(), 1), [1]));
+        settle(&home());
+        overwrite_free_memory(&home());
+        assert_eq!(check(&kept), 1);
+    });
+}
+
+#[test]
 fn a_caller_dies_and_none_of_its_calls_is_started() {
     at_every_point(|trial| {
         let service = service(1);

@@ -10,17 +10,18 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0xb856_e158_aaa4_9e8e)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0xe396_40b6_bcb2_8bc2)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
 
 /// What two processes must agree on, beyond structures, kinds and the constants that those name.
 /// Each is a file, and how a definition starts there.
-const ALSO_SHARED: [(&str, &[&str]); 21] = [
+const ALSO_SHARED: &[(&str, &[&str])] = &[
     ("channel/queue/handle.rs", &["const DROPS_OLDEST", "const PINS", "const COUNTS_TASKS"]),
     ("channel/service/layout.rs", &["const REQUEST", "const REPLY", "const HAS_LEFT"]),
     ("channel/service/layout.rs", &["enum Phase"]),
+    ("channel/queue/readiness.rs", &["const UNREADABLE", "const READABLE", "const UNKNOWN"]),
     ("channel/store/entry.rs", &["fn new"]),
     ("channel/store/layout.rs", &["const VACANT", "const VACATED", "enum Role", "impl Role"]),
     ("channel/store/search.rs", &["fn at", "fn probes"]),
@@ -114,7 +115,7 @@ fn layout(sources: &BTreeMap<String, Words>) -> BTreeSet<String> {
     for start in ["#[repr(C", "#[repr(transparent"] {
         pending.extend(sources.values().flat_map(|source| definitions(source, start)));
     }
-    for (file, starts) in ALSO_SHARED {
+    for &(file, starts) in ALSO_SHARED {
         for start in starts {
             let found = definitions(sources.get(file).map_or(&[], |source| source), start);
             assert_eq!(found.len(), 1, "`{start}` is not once in {file}: mend ALSO_SHARED");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::builder::{Build, Builder};
 use crate::channel::open::{Naming, Open};
-use crate::channel::store::handle::{self, StoreOptions, Stored};
+use crate::channel::store::handle::{self, Listing, StoreOptions, Stored};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::message::body::Reader;
@@ -115,7 +115,10 @@ impl Store {
 
     /// All the keys at one moment.
     pub fn keys(&self) -> Result<Vec<Value>> {
-        let (keys, count) = self.0.keys(&forever())?;
-        Value::read_several(Reader(&keys), count)
+        Value::read_all(Reader(&self.0.next_keys(
+            &mut Listing::default(),
+            usize::MAX,
+            &forever(),
+        )?))
     }
 }

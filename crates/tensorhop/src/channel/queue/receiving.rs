@@ -118,17 +118,22 @@ impl Queue {
     fn take_batch(&self, taking: &mut Taking, deadline: &Deadline<'_>) -> Result<Option<Found>> {
         let state = self.channel.state();
         // Without the lock, an empty queue is believed only if no step is under way.
-        if state.messages.lock.is_free() && self.depth() == 0 && self.check_running().is_ok() {
+        if state.messages.lock.is_free()
+            && self.depth() == 0
+            && self.state().readiness.is_unreadable()
+            && self.check_running().is_ok()
+        {
             return Ok(None);
         }
         let (mut txn, before) = (self.begin(Side::Removing, deadline)?, taking.taken.len());
         let outcome = self.pop(&mut txn, taking);
         let count = taking.taken.len() - before;
-        if count == 0 {
-            return outcome;
-        }
         txn.roll_back();
         let left = txn.list.len.get();
+        if count == 0 {
+            self.set_readable(left != 0);
+            return outcome;
+        }
         self.finish(txn);
         self.announce_room(count as u32, left);
         Ok(Some(Found::Messages))
@@ -219,6 +224,7 @@ impl Queue {
             let closed = batch.map(|message| Ok((message.close(deadline)?, message.header)));
             let mut closed = closed.collect::<Result<Vec<_>>>()?;
             let mut txn = self.begin(Side::Adding, deadline)?;
+            self.set_readable(true);
             for (hold, header) in &mut closed {
                 self.count_in(&mut txn, hold.index());
                 txn.prepend(hold, |record| header.write(record))?;

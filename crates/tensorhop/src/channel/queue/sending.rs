@@ -90,6 +90,7 @@ impl Queue {
             dropped.push(txn.keep(removed)?);
         }
         let header = Header { sequence: txn.list.appended.get().wrapping_add(1), ..header };
+        self.set_readable(true);
         if let Some(bytes) = beside {
             self.count_beside(&mut txn, bytes, message.index());
             let removed = txn.replace_first(message, |record| header.write(record))?;

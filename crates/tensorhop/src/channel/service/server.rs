@@ -165,13 +165,17 @@ impl Server {
     pub fn open(&mut self, index: usize, deadline: &Deadline<'_>) -> Result<Contents> {
         let (retries, heap) = (self.backlog.state().retries.get(), self.backlog.heap().clone());
         let Started { call, request, .. } = self.started(index)?;
-        // If it may go to another server, no write of this one's must reach it.
-        let is_kept = CallBody::of(call)?.deaths.get() < retries;
+        // If it may go to another server, no write of this one's must reach that. Nor may one reach an
+        // earlier server, which may have left `serve` and still have the request.
+        let deaths = CallBody::of(call)?.deaths.get();
+        let is_kept = deaths < retries;
         if request.is_none() {
-            let (message, audience) = match is_kept {
-                true => (call.hold_attached(REQUEST, deadline)?, Audience::Several),
-                false => (call.take_attached(REQUEST)?, Audience::OneReceiver),
+            let message = match is_kept {
+                true => call.hold_attached(REQUEST, deadline)?,
+                false => call.take_attached(REQUEST)?,
             };
+            let audience =
+                if is_kept || deaths != 0 { Audience::Several } else { Audience::OneReceiver };
             *request =
                 Some(Delivery::new(message.ok_or_else(malformed)?, Header::default(), audience));
         }

@@ -85,6 +85,11 @@ impl<'a> Change<'a> {
         Entry::at(self.heap, self.txn.entry(record)?.block.get())
     }
 
+    /// The number of the put that brought a value's key into the store.
+    pub(super) fn first_put(&self, record: u32) -> Result<u64> {
+        Ok(self.txn.entry(record)?.tag.get())
+    }
+
     fn search(
         &self,
         hash: u32,
@@ -132,7 +137,7 @@ impl<'a> Change<'a> {
     }
 
     /// Adds a hold to the list's end, and commits.
-    fn append(&mut self, hold: &mut Hold, role: Role) -> Result<()> {
+    fn append(&mut self, hold: &mut Hold, role: Role, tag: u64) -> Result<()> {
         let (list, mut next_aside) = (self.txn.list, 0);
         let previous = if list.first.get() == 0 { 0 } else { list.last.get() };
         if role != Role::Value {
@@ -141,6 +146,7 @@ impl<'a> Change<'a> {
         }
         self.txn.append(hold, |record| {
             record.flags.init(previous);
+            record.tag.init(tag);
             record.note.init(role.note(next_aside));
         })?;
         self.let_readers_in();
@@ -215,7 +221,8 @@ impl<'a> Change<'a> {
         let more = body.bytes.get().wrapping_sub(old.map_or(0, |old| old.bytes));
         self.txn.add64(&counters.bytes, more as i64);
         self.txn.add64(&counters.puts, 1);
-        self.append(entry, Role::Value)
+        let first_put = old.map_or(Ok(counters.puts.get()), |old| self.first_put(old.record))?;
+        self.append(entry, Role::Value, first_put)
     }
 
     /// The slots of the table that one more value needs. `None` if the present one will do.
@@ -256,7 +263,7 @@ impl<'a> Change<'a> {
         self.txn.set64(&self.state.index.0.table, word);
         let values = self.counters().values.get();
         self.txn.set(&self.state.slots_used, values);
-        self.append(block, Role::Table)
+        self.append(block, Role::Table, 0)
     }
 
     /// The maker of a key's value, unless nobody who lives is making it.
@@ -273,7 +280,7 @@ impl<'a> Change<'a> {
 
     /// Gives the store a claim, and commits.
     pub(super) fn add_claim(&mut self, claim: &mut Hold) -> Result<()> {
-        self.append(claim, Role::Claim)
+        self.append(claim, Role::Claim, 0)
     }
 
     /// The records that members have pinned.

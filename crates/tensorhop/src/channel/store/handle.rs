@@ -44,6 +44,16 @@ pub struct Store {
     pub channel: Channel,
 }
 
+/// How far a listing of a store's keys has got. It knows each key by the put that brought it.
+#[derive(Default)]
+pub struct Listing {
+    /// The store's count of puts when the listing began.
+    puts: Option<u64>,
+    given: Vec<u64>,
+    /// Whether no key is left to fetch.
+    pub is_complete: bool,
+}
+
 /// A value, which stays as it is whatever happens to its key.
 pub struct Stored {
     pins: Arc<Pins>,
@@ -146,14 +156,31 @@ impl Store {
         Ok(Some(self.stored(entry)))
     }
 
-    /// All the keys at one moment, one after the other, and their number.
-    pub fn keys(&self, deadline: &Deadline<'_>) -> Result<(Vec<u8>, usize)> {
-        let (change, mut keys, mut count) = (Change::begin(self.hold(), deadline)?, Vec::new(), 0);
-        for record in change.values() {
-            keys.extend_from_slice(change.entry(record?)?.key);
-            count += 1;
+    /// The next keys of a listing, one after the other. The first call gives at most `most`, and the
+    /// second gives the others that the store had then and still has.
+    pub fn next_keys(
+        &self,
+        listing: &mut Listing,
+        most: usize,
+        deadline: &Deadline<'_>,
+    ) -> Result<Vec<u8>> {
+        let mut keys = Vec::new();
+        let change = Change::begin(self.hold(), deadline)?;
+        let (is_first, counters) = (listing.puts.is_none(), change.counters());
+        let puts = *listing.puts.get_or_insert(counters.puts.get());
+        listing.is_complete = !is_first || counters.values.get() as usize <= most;
+        for record in change.values().take(if is_first { most } else { usize::MAX }) {
+            let record = record?;
+            let put = change.first_put(record)?;
+            if !listing.is_complete {
+                listing.given.push(put);
+            } else if put > puts || listing.given.binary_search(&put).is_ok() {
+                continue;
+            }
+            keys.extend_from_slice(change.entry(record)?.key);
         }
-        Ok((keys, count))
+        listing.given.sort_unstable();
+        Ok(keys)
     }
 
     /// The key whose value is next to be evicted.

@@ -1,8 +1,9 @@
 //! A store's bytes.
 //!
 //! Its list has a hold on each *entry*: a block with a key, which owns the value's message. The list
-//! is in the order of eviction, and a record's `flags` names the record before it. A hash table, with
-//! linear probing, leads to the records. It is a block of the list too.
+//! is in the order of eviction, and a record's `flags` names the record before it. Its `tag` is the
+//! number of the put that brought its key. A hash table, with linear probing, leads to the records. It
+//! is a block of the list too.
 //!
 //! A few records are not values: the table, claims, and entries that were removed while a reader may
 //! have them pinned. Those are also chained *aside*, through their `note`.

@@ -1,0 +1,46 @@
+//! Telling a signal handler's exception from one of the code that the handler interrupted.
+//!
+//! Python marks neither, but the handler has a frame in the traceback. No Python code runs here, so
+//! no further handler can.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyTuple};
+
+/// A handler is given a number and the frame that it interrupts, whatever wraps it.
+fn has_a_handlers_arguments(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let (interrupted, mut values) = (frame.getattr("f_back")?, Vec::new());
+    // The arguments come first, in order. Those of `*args` are in a tuple.
+    for value in frame.getattr("f_locals")?.call_method0("values")?.try_iter()? {
+        match value?.cast_into::<PyTuple>() {
+            Ok(tuple) => values.extend(tuple),
+            Err(other) => values.push(other.into_inner()),
+        }
+    }
+    let fits =
+        |pair: &[Bound<'_, PyAny>]| pair[0].is_instance_of::<PyInt>() && pair[1].is(&interrupted);
+    Ok(!interrupted.is_none() && values.windows(2).any(fits))
+}
+
+/// The code of each handler that is installed, for one that has deleted its arguments.
+fn installed_code(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
+    let signal = py.import("_signal")?;
+    let code_of = |number: i32| signal.call_method1("getsignal", (number,))?.getattr("__code__");
+    Ok((1..signal.getattr("NSIG")?.extract()?).filter_map(|number| code_of(number).ok()).collect())
+}
+
+#[cold]
+pub fn is_from_a_handler(py: Python<'_>, error: &PyErr) -> bool {
+    let search = || -> PyResult<bool> {
+        let (handlers, mut next) = (installed_code(py)?, error.traceback(py).map(Bound::into_any));
+        while let Some(entry) = next.filter(|entry| !entry.is_none()) {
+            let frame = entry.getattr("tb_frame")?;
+            let code = frame.getattr("f_code")?;
+            if handlers.iter().any(|it| it.is(&code)) || has_a_handlers_arguments(&frame)? {
+                return Ok(true);
+            }
+            next = Some(entry.getattr("tb_next")?);
+        }
+        Ok(false)
+    };
+    search().unwrap_or(false)
+}
