@@ -19,7 +19,7 @@ mod _native {
     use crate::{
         arrays::array::{Array, View},
         arrays::ndarray::Buffers,
-        arrays::policy::SendPolicy,
+        arrays::policy::{ByValue, SendPolicy},
         channel::base::{Channel, Keeper, Watch},
         channel::event::Event,
         channel::freezer::Freezer,
@@ -32,7 +32,8 @@ mod _native {
         codec::delivery::Delivery,
         codec::frameworks::is_plain,
         codec::graph::Graph,
-        codec::reducer_filter::Sieve,
+        codec::pieces::HeapPickle,
+        codec::reducer_filter::{InspectLevel, ReducerFilter},
         codec::segments::Segments,
         codec::sharing::{
             Placement, address_of, adopt, copies, empty, is_shared, is_shared_buffer,
@@ -47,9 +48,10 @@ mod _native {
         torch::exchange::Exchange,
         torch::reading::{forget_readers, keep_for_readers},
         torch::storage::swap_memory,
-        transport::pipes::{Handoff, is_small_and_plain},
-        transport::tickets::{Anchor, ChildKeeper, Heap, home, inherit, receive, send, spend},
-        transport::wire::{read_message, read_on, write_rows},
+        transport::pipes::{is_small_and_plain, read_message, write_pickle},
+        transport::tickets::{
+            Anchor, ChildKeeper, Heap, home, inherit, receive, send, send_pickle, spend,
+        },
     };
 
     #[pymodule_init]

@@ -164,7 +164,7 @@ PIPES = Patch(
         *("Connection._send_bytes(buf)", "Connection._recv_bytes(maxsize)", "Connection.close()"),
         *("Connection.__getstate__", "wait(object_list, timeout)"),
     ],
-    adds=["Connection._anchor", "Connection._code", "Connection._unread"],
+    adds=["Connection._anchor", "Connection._by_value", "Connection._unread"],
     reads=["Connection._send", "Connection._recv", "Connection._check_closed", "reduce_connection"],
 )
 TICKETS = Patch(

@@ -1,49 +1,155 @@
-"""Pickling a message that is more than plain containers, with its tensors left out.
+"""The one pickler, for all that is more than plain containers. An `Output` takes its tensors.
 
-Each tensor leaves an out-of-band buffer in its place, and the unpickler takes the next object that
-it is given for each. So no state outside the two calls says which message a tensor belongs to.
-Other libraries' out-of-band buffers are among the tensors, and so are the pieces of a long pickle.
+The outputs for messages on the heap are here. That for pipes and children is in `tickets.py`.
 """
 
+import copyreg
+import functools
+import io
 import pickle
+import types
+import weakref
+from collections.abc import Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .. import _frameworks, _native
-from . import _pieces, by_value
+from .. import _frameworks, _imports, _native
+from .._native import ByValue, InspectLevel, SendPolicy
+from . import by_value
 
-# It is writable, or the unpickler would ask for a read-only view of the tensor in its place.
-_GAP = pickle.PickleBuffer(bytearray())
+# A pickler passes an object of this size to `write` as it is, apart from its frames.
+UNFRAMED_BYTES = 64 << 10
 # A smaller buffer costs less inside the pickle.
 _LEAST_BUFFER = 4 << 10
+# It is writable, or the unpickler would ask for a read-only view of the tensor in its place.
+_GAP = pickle.PickleBuffer(bytearray())
+# What multiprocessing can send beyond pickle: connections, sockets, CUDA events.
+_REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_FUNCTIONS = types.FunctionType, by_value.CachedFunction
+
+# The classes that have travelled by value, and whether each was defined in this process. Any
+# message may carry one, so that a worker can return what it was sent.
+_is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
-def _fill(tensor: Any) -> Any:
-    return tensor
+class Output(_frameworks.Sending, list[Any]):
+    """One pickle, as the pieces that its pickler wrote. Those refer to large objects, uncopied.
+
+    A subclass says where the tensors and the buffers go.
+    """
+
+    write = list.append
+    # Whether the native filter may put a private NumPy array in the pickle, without asking.
+    inlines_arrays = False
+
+    def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
+        """The reduction of a framework's object, or `NotImplemented` for the usual one."""
+        raise NotImplementedError
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        raise NotImplementedError
+
+    def dump(self, obj: object, wanted: ByValue) -> None:
+        pickler = _Pickler(self, 5, True, self.is_in_band)
+        pickler.output = self
+        if wanted:
+            pickler.wanted, pickler.inspect_level = wanted, InspectLevel.CODE
+        pickler.dump(obj)
 
 
-def _upload(tensor: Any, device: Any) -> Any:
-    return tensor.to(device)
+class _Pickler(pickle.Pickler):
+    output: Output
+    wanted, inspect_level = by_value.NOTHING, InspectLevel.TENSORS
+    # cloudpickle's pickler, once something has needed it. It only lends its reducers.
+    cloud: Any = None
+    # The globals of `__main__` that this pickle has defined so far.
+    defined: set[str] | None = None
+
+    # It calls `reduce`, but not for what is sure to be ordinary.
+    reducer_override: Any = _native.ReducerFilter(
+        _frameworks.for_type, (_REDUCERS, copyreg.dispatch_table), _FUNCTIONS
+    )
+
+    def reduce(self, obj: Any) -> Any:
+        if adapter := _frameworks.for_object(obj):
+            reduced = self.output.reduce_tensor(adapter, obj)
+            if reduced is not NotImplemented:
+                return reduced
+        if reducer := _REDUCERS.get(cls := type(obj)):
+            return reducer(obj)
+        if cls in _FUNCTIONS or issubclass(cls, type):
+            return self._reduce_code(obj)
+        if self.cloud and cls is functools.cached_property:
+            return by_value.reduce_property(obj)
+        reducer = self.cloud and self.cloud.dispatch_table.get(cls)
+        return reducer(obj) if reducer else NotImplemented
+
+    def _reduce_code(self, obj: Any) -> Any:
+        if type(obj) in copyreg.dispatch_table or not hasattr(obj, "__qualname__"):
+            return NotImplemented
+        if self.wanted.interactive and by_value.is_named_in_main(obj):
+            self.defined = self.defined or set()
+            return _imports.load("_pickle.notebooks").reduce(obj, self.defined)
+        has_travelled = _is_original and isinstance(obj, type) and obj in _is_original
+        if has_travelled or ((self.wanted.unnamed or self.cloud) and by_value.is_unnamed(obj)):
+            return self._reduce_by_value(obj)
+        # Code refers to types, such as that of a cell, which are not found under their names.
+        if self.cloud and by_value.is_built_in_type(obj):
+            return self.cloud.reducer_override(obj)
+        return NotImplemented
+
+    def _reduce_by_value(self, obj: Any) -> Any:
+        if type(obj) is by_value.CachedFunction:
+            return by_value.reduce_cached(obj)
+        self.cloud = self.cloud or _imports.load("_pickle.notebooks").lend_reducers()
+        self.inspect_level = InspectLevel.EVERYTHING
+        reduced = self.cloud.reducer_override(obj)
+        if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        _note_travel(obj, True)
+        return *reduced[:5], functools.partial(_fill_class, reduced[5])
 
 
-class _Tensors(list[Any]):
-    def __init__(self, policy: _native.SendPolicy, least_buffer: int) -> None:
-        self.policy, self.least_buffer = policy, least_buffer
+def _note_travel(cls: type, is_original: bool) -> bool:
+    """Return whether it was defined here. From now on, every pickler must look at classes."""
+    _Pickler.inspect_level = InspectLevel.CODE
+    return _is_original.setdefault(cls, is_original)
 
-    def leave_out(self, tensor: object) -> tuple[Any, ...]:
-        self.append(tensor)
+
+def _fill_class(fill: Any, cls: type, state: object) -> None:
+    """cloudpickle finds a class that has come home, and would replace its methods with copies."""
+    if not _note_travel(cls, False):
+        fill(cls, state)
+
+
+class _MessageOutput(Output):
+    """Leaves the tensors out, and other libraries' out-of-band buffers with them.
+
+    Each leaves an out-of-band buffer in its place, and the unpickler takes the next object that it
+    is given for each. So no state outside the two calls says which message a tensor belongs to.
+    """
+
+    tensors: list[Any]
+    least_buffer: int
+
+    def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
+        return _frameworks.reduce(adapter, obj, self, self.leave_out)
+
+    def leave_out(self, tensor: Any) -> Any:
+        self.tensors.append(tensor)
         return _fill, (_GAP,)
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         if buffer is _GAP:
             return False
-        row = buffer.raw()
-        if len(row) < self.least_buffer and not _native.is_shared_buffer(row, self.policy):
+        flat = buffer.raw()
+        if len(flat) < self.least_buffer and not _native.is_shared_buffer(flat, self.policy):
             return True
-        self.append(_native.View.of_bytes(row))
+        self.tensors.append(_native.View.of_bytes(flat))
         return False
 
 
-class _HostTensors(_Tensors):
+class _HostOutput(_MessageOutput):
     """For what must lie in host memory. Each unpickling uploads a CUDA tensor anew."""
 
     def leave_out(self, tensor: Any) -> Any:
@@ -54,43 +160,52 @@ class _HostTensors(_Tensors):
         return NotImplemented if is_on_device else super().leave_out(tensor)
 
 
-class _Pickler(by_value.Pickler):
-    sending: _frameworks.Sending
-    tensors: _Tensors
+def _fill(tensor: Any) -> Any:
+    return tensor
 
-    reducer_override = by_value.sieve()
 
-    def reduce(self, obj: Any) -> Any:
-        if adapter := _frameworks.for_object(obj):
-            reduced = _frameworks.reduce(adapter, obj, self.sending, self.tensors.leave_out)
-            if reduced is not NotImplemented:
-                return reduced
-        reducer = by_value.REDUCERS.get(type(obj))
-        return reducer(obj) if reducer else self.reduce_code(obj)
+def _upload(tensor: Any, device: Any) -> Any:
+    return tensor.to(device)
 
 
 def dumps(
-    obj: object,
-    policy: _native.SendPolicy,
-    least_buffer: int = _LEAST_BUFFER,
-    from_device: bool = False,
+    obj: object, policy: SendPolicy, least_buffer: int = _LEAST_BUFFER, from_device: bool = False
 ) -> tuple[bytes, list[Any]]:
-    """The pickle and the tensors. For a long pickle, the first is the number of its pieces."""
-    pieces, tensors = (
-        _pieces.Pieces(),
-        (_HostTensors if from_device else _Tensors)(policy, least_buffer),
-    )
-    pickler = _Pickler(pieces, 5, buffer_callback=tensors.is_in_band)
-    pickler.sending, pickler.tensors = _frameworks.Sending(policy), tensors
-    if policy.code:
-        pickler.send_code(policy.code)
-    pickler.dump(obj)
-    if len(pieces) == 1:
-        return pieces[0], tensors
-    return b"%d" % len(pieces), [*tensors, *map(_native.View.of_bytes, pieces)]
+    """The pickle and the tensors. A long pickle is a count of its pieces, which come last."""
+    output = (_HostOutput if from_device else _MessageOutput)(policy)
+    output.tensors, output.least_buffer = [], least_buffer
+    output.dump(obj, policy.by_value)
+    if len(output) == 1:
+        return output[0], output.tensors
+    return b"%d" % len(output), [*output.tensors, *map(_native.View.of_bytes, output)]
 
 
 def loads(data: bytes, tensors: list[Any]) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data, buffers=tensors)
-    return _pieces.load(tensors[-int(data) :], tensors)
+    return load_pieces(tensors[-int(data) :], tensors)
+
+
+class _PieceReader(io.RawIOBase):
+    def __init__(self, pieces: list[Any]) -> None:
+        self.unread = [memoryview(piece) for piece in reversed(pieces)]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, room: Any) -> int:
+        if not self.unread:
+            return 0
+        piece = self.unread.pop()
+        size = min(len(piece), len(room))
+        room[:size] = piece[:size]
+        if size < len(piece):
+            self.unread.append(piece[size:])
+        return size
+
+
+def load_pieces(pieces: list[Any], buffers: Iterable[Any]) -> Any:
+    """Unpickle pieces that are not empty, with one copy of each large `bytes`."""
+    if sum(map(len, pieces)) < UNFRAMED_BYTES:
+        return pickle.loads(b"".join(pieces), buffers=buffers)
+    return pickle.load(io.BufferedReader(_PieceReader(pieces)), buffers=buffers)

@@ -1,9 +1,12 @@
 """Tensors on other transports: pipes, managers, `Process` arguments and standard queues.
 
-Those all pickle with `ForkingPickler`. There, a tensor becomes a ticket of a few bytes. Plain
-`pickle` and `torch.save` are left alone, and write values.
+Those carry bytes, so a shared tensor becomes a ticket of a few bytes, with our pickler or with
+`ForkingPickler`. Plain `pickle` and `torch.save` are left alone, and write values.
 """
 
+import contextlib
+import pickle
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing import context
@@ -11,9 +14,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 from .. import _frameworks, _native
+from .._errors import OutOfMemoryError
 from .._native import SendPolicy
 from .._patch.registry import TICKETS
-from . import spawning
+from . import by_value, pickler, spawning
 
 T = TypeVar("T")
 
@@ -36,14 +40,20 @@ def install(policy: SendPolicy | None = None) -> None:
     TICKETS.apply({"ForkingPickler.reducer_override": _reduce})
 
 
-class Issuer:
-    """Makes the tickets of one pickle. A pipe's `anchor` keeps them."""
+class TicketOutput(pickler.Output):
+    """An ordinary pickle, which any Python can load unless it has tickets for shared tensors.
+
+    A pipe's `anchor` keeps the tickets.
+    """
+
+    inlines_arrays = True
 
     def __init__(self, anchor: _native.Anchor | None = None) -> None:
-        self.anchor, self.sending = anchor, _frameworks.Sending(_policy)
+        self.policy, self.notes, self.anchor = _policy, {}, anchor
         self.issued: list[bytes] = []
+        self.shared_buffers: list[_native.View] = []
 
-    def reduce(self, adapter: _frameworks.Adapter, obj: object) -> Any:
+    def reduce_shared(self, adapter: _frameworks.Adapter, obj: object) -> Any:
         # A ticket with no keeper ends with its sender, which a pickled value would have outlived.
         is_kept = self.anchor is not None or context.get_spawning_popen() is not None
         is_wanted = adapter.NUMBER == _frameworks.TORCH or (
@@ -51,12 +61,34 @@ class Issuer:
         )
         is_moved = _policy.shares_torch_tensors and is_wanted
         if is_moved or adapter.lies_in_shared_memory(obj, _policy):
-            return _frameworks.reduce(adapter, obj, self.sending, self.issue)
+            return _frameworks.reduce(adapter, obj, self, self._issue)
         if _policy.shares_only_on_request and adapter.NUMBER == _frameworks.NUMPY:
-            return _frameworks.reduce(adapter, obj, self.sending, lambda _: NotImplemented)
+            return _frameworks.reduce(adapter, obj, self, lambda _: NotImplemented)
         return NotImplemented
 
-    def issue(self, obj: object) -> tuple[Any, ...]:
+    def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
+        reduced, cls = self.reduce_shared(adapter, obj), type(obj)
+        is_left = reduced is NotImplemented and not _frameworks.has_own_reducer(cls)
+        is_array = cls is getattr(sys.modules.get("numpy"), "ndarray", None)
+        return _reduce_array(obj) if is_left and is_array else reduced
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if is_shared := _native.is_shared_buffer(flat := buffer.raw(), SendPolicy.DROP_IN):
+            self.shared_buffers.append(_native.View.of_bytes(flat))
+        return not is_shared
+
+    def dump_whole(self, obj: object, wanted: _native.ByValue) -> None:
+        """A plain `loads` is given no buffers. So an outer pickle brings them, as tickets."""
+        self.dump(obj, wanted)
+        if self.shared_buffers:
+            outer = _Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
+            self.clear()
+            self.dump(outer, by_value.NOTHING)
+
+    def joined(self) -> bytes:
+        return b"".join(it.raw() if type(it) is pickle.PickleBuffer else it for it in self)
+
+    def _issue(self, obj: object) -> tuple[Any, ...]:
         to_child = spawning.handover(_native.home())
         self.issued.append(_native.send(obj, to_child.keeper if to_child else self.anchor, _policy))
         return _redeem, (to_child, self.issued[-1])
@@ -67,26 +99,68 @@ class Issuer:
             _native.spend(ticket)
 
 
-def _reduce(pickler: ForkingPickler, obj: object) -> Any:
+class _Call:
+    """Pickled, this arrives as the result of a call."""
+
+    def __init__(self, function: Any, *args: object) -> None:
+        self.reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
+
+
+def _reduce_array(array: Any) -> Any:
+    """An array arrives as it does with the default protocol: writable, and dense."""
+    if array.nbytes < pickler.UNFRAMED_BYTES or array.dtype.hasobject:
+        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    # `flags.writeable` is true, and warns, for a broadcast array whose buffer is read-only.
+    is_ready = array.flags.forc and not array.__array_interface__["data"][1]
+    return (array if is_ready else array.copy("A")).__reduce_ex__(5)
+
+
+def _reduce(standard: ForkingPickler, obj: object) -> Any:
     adapter = _frameworks.for_object(obj)
     if adapter is None:
         return NotImplemented
-    return vars(pickler).setdefault("_tensorhop_issuer", Issuer()).reduce(adapter, obj)
+    output = vars(standard).setdefault("_tensorhop_output", TicketOutput())
+    return output.reduce_shared(adapter, obj)
 
 
-def may_pass(error: BaseException) -> bool:
+def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
+    """Nest its pickle in the standard one. That sends lambdas, and a large one through the heap."""
+    (output := TicketOutput()).dump_whole(obj, by_value.for_child())
+    inner = None
+    with contextlib.suppress(OutOfMemoryError):
+        to_child = spawning.handover(_native.home())
+        if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
+            inner = _Call(_native.HeapPickle, _Call(_redeem, to_child, ticket))
+    return _load_in_child, (spawning.handovers(popen), inner or output.joined())
+
+
+def _load_in_child(_arrivals: object, inner: bytes | _native.HeapPickle) -> Any:
+    """The arrivals keep their descriptors until every pickle inside this one has been loaded."""
+    return unpickle(inner)
+
+
+def unpickle(message: bytes | _native.HeapPickle) -> Any:
+    if isinstance(message, bytes):
+        return pickle.loads(message)
+    return pickler.load_pieces(message.pieces, message.buffers)
+
+
+def is_transient(error: BaseException) -> bool:
     """Whether unpickling failed through no fault of the message, as for a lack of memory."""
-    return isinstance(error, KeyboardInterrupt) or "_tensorhop_may_pass" in vars(error)
+    return isinstance(error, KeyboardInterrupt) or "_tensorhop_is_transient" in vars(error)
 
 
 def load(read: Callable[[T], Any], message: T) -> Any:
-    """Return `read(message)`. After an error that may pass, its tickets are all still good."""
+    """Return `read(message)`. After a transient error, its tickets are all still good."""
     outer, opened = _unpickling.opened, list[bytes]()
     _unpickling.opened = opened
     try:
         return read(message)
     except BaseException as error:
-        if may_pass(error):
+        if is_transient(error):
             opened.clear()
         raise
     finally:

@@ -36,7 +36,7 @@ class CallQueue(queues.Queue):
 
     def __init__(self, executor: Any) -> None:
         super().__init__(executor._call_queue._maxsize, ctx=executor._mp_context)
-        self._send_code(by_value.UNNAMED | by_value.interactive_for(executor._mp_context))
+        self._send_by_value(by_value.for_tasks(executor._mp_context))
         self._set_origin("an executor's tasks")
         self.pending_work_items = executor._pending_work_items
         self.thread_wakeup = executor._executor_manager_thread_wakeup
@@ -73,7 +73,8 @@ class PipeQueue(standard.SimpleQueue[Any]):
 
     def __init__(self, *, ctx: Any, is_for_tasks: bool) -> None:
         self._reader, self._writer = connection.pipe_for(ctx, duplex=False)
-        self._writer._code |= by_value.UNNAMED if is_for_tasks else 0
+        if is_for_tasks:
+            self._writer._by_value = by_value.for_tasks(ctx)
         self._rlock, self._wlock, self._poll = ctx.Lock(), ctx.Lock(), self._reader.poll
 
     def put(self, obj: object) -> None:

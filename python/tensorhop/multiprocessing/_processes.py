@@ -2,17 +2,14 @@
 
 import contextlib
 import os
-import pickle
 from collections.abc import Callable
 from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _activity, _imports, _native
-from .._errors import OutOfMemoryError
-from .._pickle import by_value, spawning, tickets
-from .._pickle._pieces import LARGE
+from .._pickle import spawning, tickets
 from .._torch import loaders
-from . import _executors, _flat_pickle, _standard
+from . import _executors, _standard
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
@@ -72,8 +69,7 @@ def join(
 def reduce(process: Any, protocol: Any) -> Any:
     """A process's `__reduce_ex__`. For a spawned child, it nests the pickle in one of our own.
 
-    That sends lambdas, and takes large arguments through the heap. It has the whole object, so that
-    what the target and the arguments have in common stays one thing.
+    That has the whole object, so that what the target and the arguments share stays one thing.
     """
     popen = context.get_spawning_popen()
     if (
@@ -84,17 +80,5 @@ def reduce(process: Any, protocol: Any) -> Any:
         or not _standard.pickles_as_usual(reduction)
     ):
         return object.__reduce_ex__(process, protocol)
-    vars(popen)[_IS_PICKLING], pieces = True, _flat_pickle.Message()
-    pieces.dump(process, by_value.for_child())
-    rows = _flat_pickle.flat(pieces)
-    inner: bytes | _flat_pickle.Call | None = None
-    if (size := sum(map(len, rows))) > LARGE and _native.home().can_spare(size):
-        with contextlib.suppress(OutOfMemoryError):
-            redeem, arguments = pieces.issuer.issue(_flat_pickle.for_heap(pieces))
-            inner = _flat_pickle.Call(redeem, *arguments)
-    return _load, (spawning.handovers(popen), inner or b"".join(rows))
-
-
-def _load(_arrivals: object, inner: Any) -> Any:
-    """The arrivals keep their descriptors until every pickle inside this one has been loaded."""
-    return pickle.loads(inner) if type(inner) is bytes else _flat_pickle.load_from_heap(inner)
+    vars(popen)[_IS_PICKLING] = True
+    return tickets.reduce_for_child(process, popen)

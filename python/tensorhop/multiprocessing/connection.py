@@ -11,7 +11,7 @@ from .. import _native
 from .._patch.registry import PIPES
 from .._pickle import by_value, spawning, tickets
 from .._waiting import is_readable
-from . import _flat_pickle, _standard, _wire
+from . import _standard
 
 __all__ = ["Client", "Listener", "Pipe", "wait"]
 __getattr__ = _standard.fallback("multiprocessing.connection")
@@ -33,8 +33,7 @@ class Connection(connection.Connection):
     _writable: bool
     _check_closed: Any
     _anchor: _native.Anchor | None = None
-    # Which functions and classes it sends by value.
-    _code = 0
+    _by_value = by_value.NOTHING
     # A message that could not be opened for now, and the process that read it from the pipe.
     _unread: tuple[Any, int] | None = None
 
@@ -42,12 +41,11 @@ class Connection(connection.Connection):
         if not (self._handle is not None and self._writable and _is_usual(self)):
             return _send(self, obj)  # type: ignore[no-any-return]
         if _native.is_small_and_plain(obj):
-            data = pickle.dumps(obj)
-            return _native.write_rows(self._handle, len(data), [data])
+            return _native.write_pickle(self._handle, [pickle.dumps(obj)], None)
         send_under(self, obj, None)
 
     def recv(self) -> Any:
-        """Return the next object. After an error that may pass, it is the next again."""
+        """Return the next object. After a transient error, it is the next again."""
         if not (self._handle is not None and self._readable and _is_usual(self)):
             return _recv(self)
         return _open(self, _take(self))
@@ -61,7 +59,7 @@ class Connection(connection.Connection):
             return _recv_bytes(self, maxsize)
         if (message := _take(self, maxsize)) is None:
             return None
-        file = io.BytesIO(message if type(message) is bytes else bytes(message))
+        file = io.BytesIO(message if type(message) is bytes else b"".join(message.in_band))
         file.seek(0, os.SEEK_END)
         return file
 
@@ -88,7 +86,7 @@ _USUAL = {
 }
 # A pickle that does not name this module has no tickets. In a short one, that is quick to see.
 _TICKETS, _SHORT = tickets.__name__.encode(), 4096
-_NOT_PICKLED = ("_anchor", "_unread", "_code")
+_NOT_PICKLED = ("_anchor", "_unread", "_by_value")
 
 
 def _has_usual_bytes(end: Any) -> bool:
@@ -109,17 +107,16 @@ def _is_usual(end: Connection) -> bool:
 
 def send_under(end: Connection, obj: object, lock: Any) -> None:
     """Pickle `obj`, and write it while holding `lock`, if there is one."""
-    message = _flat_pickle.Message()
-    message.anchor = end._anchor
+    output = tickets.TicketOutput(end._anchor)
     try:
-        message.dump(obj, end._code)
+        output.dump_whole(obj, end._by_value)
         if lock is None:
-            return _wire.write(end._handle, message)
+            return _native.write_pickle(end._handle, output, end._anchor)
         with lock:
             end._check_closed()
-            _wire.write(end._handle, message)
+            _native.write_pickle(end._handle, output, end._anchor)
     except BaseException:
-        message.issuer.cancel()
+        output.cancel()
         raise
 
 
@@ -139,22 +136,16 @@ def _has_unread(end: object) -> bool:
 def _take(end: Connection, maxsize: int | None = None) -> Any:
     if end._unread is not None and _has_unread(end):
         return vars(end).pop("_unread")[0]
-    message = _native.read_message(end._handle, maxsize)
-    if not isinstance(message, int):
-        return message
-    is_too_long = maxsize is not None and message > maxsize
-    return None if is_too_long else _wire.read_large(end._handle, message)
+    return _native.read_message(end._handle, maxsize)
 
 
 def _open(end: Connection, message: Any) -> Any:
     if type(message) is bytes and len(message) < _SHORT and _TICKETS not in message:
         return pickle.loads(message)
     try:
-        if type(message) is bytes:
-            return tickets.load(pickle.loads, message)
-        return tickets.load(_flat_pickle.load_from_heap, message.pieces)
+        return tickets.load(pickle.loads if type(message) is bytes else tickets.unpickle, message)
     except BaseException as error:
-        if tickets.may_pass(error):
+        if tickets.is_transient(error):
             end._unread = message, os.getpid()
         raise
 
@@ -174,11 +165,13 @@ def wait(object_list: Iterable[Any], timeout: float | None = None) -> list[Any]:
     return ready
 
 
-def _adopt(end: Any, anchor: _native.Anchor | None = None, code: int = 0) -> Connection:
+def _adopt(
+    end: Any, anchor: _native.Anchor | None = None, wanted: _native.ByValue = by_value.NOTHING
+) -> Connection:
     # After `install` the standard class will do, and other libraries' picklers know only that one.
     if type(end) is _Standard and not hasattr(_Standard, "_anchor") and PIPES.fits():
         end.__class__ = Connection
-    end._anchor, end._code = anchor, code
+    end._anchor, end._by_value = anchor, wanted
     adopted: Connection = end
     return adopted
 
@@ -189,12 +182,12 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 
 
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
-    anchor, code, (first, second) = (
+    anchor, wanted, (first, second) = (
         _native.Anchor(),
-        by_value.interactive_for(ctx),
+        by_value.for_messages(ctx),
         connection.Pipe(duplex),
     )
-    return _adopt(first, anchor, code), _adopt(second, anchor, code)
+    return _adopt(first, anchor, wanted), _adopt(second, anchor, wanted)
 
 
 class Listener(connection.Listener):

@@ -49,7 +49,7 @@ def _start(queue: "_Queue", maxsize: int, ctx: object, count_tasks: bool = False
     queue._become_drop_in()
     _activity.note_origin(queue)
     if isinstance(ctx, context.BaseContext):
-        queue._send_code(by_value.interactive_for(ctx))
+        queue._send_by_value(by_value.for_messages(ctx))
     queue._opid = os.getpid()
 
 

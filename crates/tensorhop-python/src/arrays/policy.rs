@@ -2,7 +2,30 @@
 
 use pyo3::prelude::*;
 
-/// The rules of one kind of transport. Each is one of the four constants, but for `code`.
+/// The functions and classes that are sent themselves, since pickle's name for them would not do.
+#[pyclass(frozen, from_py_object, get_all, module = "tensorhop._native")]
+#[derive(Clone, Copy)]
+pub struct ByValue {
+    /// Lambdas, closures and local classes.
+    pub unnamed: bool,
+    /// What a notebook or a prompt has defined, for a receiver that cannot import it.
+    pub interactive: bool,
+}
+
+#[pymethods]
+impl ByValue {
+    #[new]
+    #[pyo3(signature = (*, unnamed = false, interactive = false))]
+    const fn new(unnamed: bool, interactive: bool) -> Self {
+        Self { unnamed, interactive }
+    }
+
+    fn __bool__(&self) -> bool {
+        self.unnamed || self.interactive
+    }
+}
+
+/// The rules of one kind of transport. Each is one of the four constants, but for `by_value`.
 #[pyclass(frozen, from_py_object, get_all, module = "tensorhop._native")]
 #[derive(Clone, Copy)]
 pub struct SendPolicy {
@@ -15,8 +38,7 @@ pub struct SendPolicy {
     pub shares_only_on_request: bool,
     /// PyTorch's reducers would have had the message, so whatever they accept must pass.
     pub replaces_torch_reducers: bool,
-    /// Which functions and classes go by value: bits from `tensorhop._code`.
-    pub code: u8,
+    pub by_value: ByValue,
 }
 
 #[pymethods]
@@ -28,7 +50,7 @@ impl SendPolicy {
         pins_moved_tensors: false,
         shares_only_on_request: false,
         replaces_torch_reducers: false,
-        code: 0,
+        by_value: ByValue::new(false, false),
     };
 
     /// The standard library's pipes and queues, in a program that has not imported the drop-in.

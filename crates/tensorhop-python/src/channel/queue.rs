@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use tensorhop::raw::{self, ChannelKind, Failure, Naming, QueueOptions, Turn};
 
 use super::base::{Channel, Inner, kind};
-use crate::arrays::policy::SendPolicy;
+use crate::arrays::policy::{ByValue, SendPolicy};
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
 use crate::runtime::call::Call;
@@ -22,7 +22,8 @@ use crate::runtime::signals::is_from_a_handler;
 #[derive(Default)]
 pub struct Queue {
     is_drop_in: AtomicBool,
-    code: AtomicU8,
+    sends_unnamed: AtomicBool,
+    sends_interactive: AtomicBool,
 }
 
 /// What the tries of one `put_async` have in common: how their waits for room and memory have gone.
@@ -62,7 +63,9 @@ impl Queue {
             (true, false) => SendPolicy::DROP_IN,
             (true, true) => SendPolicy::DROP_IN_PINNED,
         };
-        SendPolicy { code: self.code.load(Relaxed), ..policy }
+        let unnamed = self.sends_unnamed.load(Relaxed);
+        let by_value = ByValue { unnamed, interactive: self.sends_interactive.load(Relaxed) };
+        SendPolicy { by_value, ..policy }
     }
 
     #[inline]
@@ -143,9 +146,9 @@ impl Queue {
         self.is_drop_in.store(true, Relaxed);
     }
 
-    /// Has this handle send some functions and classes by value: see `SendPolicy::code`.
-    fn _send_code(&self, code: u8) {
-        self.code.store(code, Relaxed);
+    fn _send_by_value(&self, by_value: ByValue) {
+        self.sends_unnamed.store(by_value.unnamed, Relaxed);
+        self.sends_interactive.store(by_value.interactive, Relaxed);
     }
 
     /// Send `obj`, which may be anything that pickles.

@@ -13,7 +13,7 @@ use tensorhop::raw::{self, ChannelKind, Draft, Ending, Naming, ServiceOptions, V
 
 use super::base::{Channel, Inner, kind};
 use super::queue::Tries;
-use crate::arrays::policy::SendPolicy;
+use crate::arrays::policy::{ByValue, SendPolicy};
 use crate::codec::decode::{self, decode};
 use crate::codec::delivery::Delivery;
 use crate::codec::sending::send;
@@ -92,9 +92,10 @@ impl Service {
         )
     }
 
-    /// Has this handle send its requests under `policy`, with `code` as in `SendPolicy::code`.
-    fn _send_as(&self, policy: SendPolicy, code: u8) {
-        *self.policy.lock().unwrap_or_else(PoisonError::into_inner) = SendPolicy { code, ..policy };
+    /// Has this handle send its requests under `policy`.
+    fn _send_as(&self, policy: SendPolicy, by_value: ByValue) {
+        *self.policy.lock().unwrap_or_else(PoisonError::into_inner) =
+            SendPolicy { by_value, ..policy };
     }
 
     /// About what this handle's last request would have taken in a pipe of `torch.multiprocessing`.

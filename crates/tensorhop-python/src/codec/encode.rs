@@ -225,7 +225,7 @@ impl<'py> Encoded<'py> {
             || self.torch.share(call, &mut self.views, &self.owners, policy)?)
     }
 
-    fn send_unshared_arrays_by_value(&mut self) {
+    pub(super) fn send_unshared_arrays_by_value(&mut self) {
         let mut torch = self.torch.indices().peekable();
         for (index, view) in self.views.iter_mut().enumerate() {
             view.type_tag.flags |= PRIVATE;

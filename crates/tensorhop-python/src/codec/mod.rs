@@ -6,6 +6,7 @@ pub mod encode;
 pub mod frameworks;
 pub mod graph;
 pub mod keys;
+pub mod pieces;
 pub mod reducer_filter;
 pub mod segments;
 pub mod sending;

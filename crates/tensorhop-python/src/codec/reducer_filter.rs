@@ -14,19 +14,25 @@ use pyo3::types::{PyDict, PyType};
 use super::frameworks::{self, Handler};
 use crate::runtime::cached::intern;
 
-/// What the pickler's `attention` says must reach its `reduce`, beyond tensors and registered types.
-const CODE: u8 = 1;
-const EVERYTHING: u8 = 2;
+/// Which objects must reach a pickler's `reduce`. Each level includes those before it.
+#[pyclass(frozen, from_py_object, rename_all = "UPPERCASE", module = "tensorhop._native")]
+#[derive(Clone, Copy, PartialEq)]
+pub enum InspectLevel {
+    /// And the types that `multiprocessing` has a reducer for.
+    Tensors,
+    /// Functions and classes.
+    Code,
+    Everything,
+}
+
 const REMEMBERED_TYPES: usize = 16;
 
 #[pyclass(frozen, module = "tensorhop._native")]
-pub struct Sieve {
+pub struct ReducerFilter {
     /// Gives a type's adapter, or `None`.
     for_type: Py<PyAny>,
     /// The tables of reducers by type: that of `multiprocessing`, and that of `copyreg`.
     reducers: [Py<PyDict>; 2],
-    /// Whether NumPy arrays go into the pickle.
-    reduces_arrays: bool,
     /// The types of functions, which pickle finds by their names.
     functions: Vec<Py<PyType>>,
     method_type: Py<PyAny>,
@@ -34,7 +40,7 @@ pub struct Sieve {
     ordinary: Mutex<VecDeque<(Py<PyType>, bool)>>,
 }
 
-impl Sieve {
+impl ReducerFilter {
     /// Whether instances of a type have a `__dict__`. `None` if it has an adapter.
     fn as_ordinary(&self, class: &Bound<'_, PyType>) -> PyResult<Option<bool>> {
         // It is locked only with the GIL held, and never around Python code.
@@ -79,19 +85,17 @@ fn has_own_interface(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 #[pymethods]
-impl Sieve {
+impl ReducerFilter {
     #[new]
     fn new(
         for_type: Bound<'_, PyAny>,
         reducers: [Py<PyDict>; 2],
         functions: Vec<Py<PyType>>,
-        reduces_arrays: bool,
     ) -> PyResult<Self> {
         let method_type = for_type.py().import("types")?.getattr("MethodType")?.unbind();
         Ok(Self {
             for_type: for_type.unbind(),
             reducers,
-            reduces_arrays,
             functions,
             method_type,
             ordinary: Mutex::default(),
@@ -116,17 +120,21 @@ impl Sieve {
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, class) = (object.py(), object.get_type());
-        let attention: u8 = pickler.getattr(intern!(py, "attention"))?.extract()?;
-        let needs_python = if attention >= EVERYTHING
+        let level: InspectLevel = pickler.getattr(intern!(py, "inspect_level"))?.extract()?;
+        let inlines_arrays = || {
+            let output = pickler.getattr(intern!(py, "output"))?;
+            output.getattr(intern!(py, "inlines_arrays"))?.is_truthy()
+        };
+        let needs_python = if level == InspectLevel::Everything
             || self.reducers[0].bind(py).contains(&class)?
         {
             true
         } else if object.is_instance_of::<PyType>() || self.functions.iter().any(|it| it.is(&class))
         {
-            attention >= CODE
+            level == InspectLevel::Code
         } else if let Some(has_dict) = self.as_ordinary(&class)? {
             has_dict && has_own_interface(object)?
-        } else if self.reduces_arrays
+        } else if inlines_arrays()?
             && let Some(reduced) = self.reduce_array(object)?
         {
             return Ok(reduced);

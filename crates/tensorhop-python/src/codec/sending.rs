@@ -19,9 +19,19 @@ pub fn send<'py, T>(
     policy: SendPolicy,
     deliver: impl Fn(&Draft<'_>, &Deadline<'_>) -> tensorhop::Result<T>,
 ) -> PyResult<T> {
+    send_encoded(call, || Encoded::new(call, object, policy), deliver)
+}
+
+/// The same for what `encode` gives. That is called again if a tensor has moved meanwhile.
+#[inline]
+pub fn send_encoded<'py, T>(
+    call: &Call<'py>,
+    encode: impl Fn() -> PyResult<Encoded<'py>>,
+    deliver: impl Fn(&Draft<'_>, &Deadline<'_>) -> tensorhop::Result<T>,
+) -> PyResult<T> {
     let mut timeout = call.timeout;
     loop {
-        let encoded = Encoded::new(call, object, policy)?;
+        let encoded = encode()?;
         let uses_cuda = encoded.views.iter().any(|view| view.device != Device::Cpu);
         if uses_cuda {
             hooks(call.py)?.call_method0(intern!(call.py, "before_cuda_send"))?;

@@ -109,12 +109,12 @@ impl<'py> Call<'py> {
         result.map_err(|error| self.fail(error))
     }
 
-    /// Gives the call's error the attribute `_tensorhop_may_pass` if another try might work.
+    /// Gives the call's error the attribute `_tensorhop_is_transient` if another try might work.
     pub fn mark_if_passing(&self, error: PyErr) -> PyErr {
         if !self.last_error_is_transient.get() {
             return error;
         }
-        error.value(self.py).setattr("_tensorhop_may_pass", true).err().unwrap_or(error)
+        error.value(self.py).setattr("_tensorhop_is_transient", true).err().unwrap_or(error)
     }
 
     #[cold]

@@ -2,4 +2,4 @@
 
 pub mod pipes;
 pub mod tickets;
-pub mod wire;
+mod wire;

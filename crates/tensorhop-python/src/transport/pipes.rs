@@ -1,19 +1,90 @@
-//! The two quick ways through a pipe: plain pickle for the smallest messages, and the heap for large ones.
+//! A connection's `send` and `recv`, each one call. Large pickles go through the heap.
+//!
+//! A pickle that is larger than the pipe starts with a string that unpickling throws away, and that
+//! holds a ticket. A reader with the same heap redeems it, and gets the whole message there. Any other
+//! gets the rest through the pipe: see the library's `link/handoff.rs`.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyBrokenPipeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use tensorhop::raw::{self, Operation, ShownWait};
+use tensorhop::raw::{self, Deadline, Draft, Handoff, Operation};
 
 use super::tickets::Anchor;
-use crate::arrays::policy::SendPolicy;
+use super::wire::End;
+use crate::arrays::type_tags::LARGE;
+use crate::codec::pieces::{HeapPickle, Pieces};
 use crate::codec::{decode, sending};
 use crate::runtime::call::Call;
 
 /// A message goes through the pipe after all if the heap holds it up for this long.
 const LONGEST_DELAY: Duration = Duration::from_millis(50);
+/// In pickle's opcodes: protocol 5, and a string of 33 bytes, which are this word and the ticket.
+const BEFORE_TICKET: &[u8] = b"\x80\x05C\x21tensorhop";
+const TICKET_BYTES: usize = 24;
+/// The opcode that drops the string.
+const AFTER_TICKET: &[u8] = b"0";
+const START_BYTES: usize = BEFORE_TICKET.len() + TICKET_BYTES + AFTER_TICKET.len();
+
+/// Sends the pieces of a pickle. The pipe's `anchor` keeps a large one if this process dies.
+#[pyfunction]
+pub fn write_pickle(fd: u32, pieces: &Bound<'_, PyList>, anchor: Option<&Anchor>) -> PyResult<()> {
+    let (py, pieces) = (pieces.py(), Pieces::new(pieces)?);
+    let (end, size) = (End::new(py, fd, Operation::Send), pieces.size());
+    let is_large = size > LARGE && Handoff::suits(end.fd(), size);
+    let Some(handoff) = (if is_large { begin_handoff(py, &pieces, anchor)? } else { None }) else {
+        return end.write(Some(size), pieces.slices());
+    };
+    let (call, start) = (Call::new(py), [BEFORE_TICKET, handoff.ticket.to_bytes(), AFTER_TICKET]);
+    let await_claim = |()| call.run(|deadline| handoff.await_claim(end.fd(), deadline));
+    match end.write(Some(START_BYTES + size), start).and_then(await_claim) {
+        Ok(true) => Ok(()),
+        Ok(false) => end.write(None, pieces.slices()),
+        // After an interruption the reader can still have it whole, if the pipe keeps it.
+        Err(error) if anchor.is_some() && !error.is_instance_of::<PyBrokenPipeError>(py) => {
+            Err(error)
+        }
+        Err(error) => call.run(|deadline| handoff.withdraw(deadline)).and(Err(error)),
+    }
+}
+
+/// `None` if the heap has no room to spare.
+fn begin_handoff<'py>(
+    py: Python<'py>,
+    pieces: &Pieces<'py>,
+    anchor: Option<&Anchor>,
+) -> PyResult<Option<Handoff>> {
+    let mut call = Call::new(py);
+    call.timeout = Some(LONGEST_DELAY);
+    // SAFETY: see `sending::send`.
+    let seal = |draft: &Draft<'_>, deadline: &Deadline<'_>| unsafe {
+        Handoff::new(draft, anchor.map(|anchor| &anchor.0), deadline)
+    };
+    sending::send_encoded(&call, || pieces.encode(), seal)
+}
+
+/// The next message, as `bytes` or a `HeapPickle`. `None` if it is longer than `limit`: only its
+/// length has been read then.
+#[pyfunction]
+pub fn read_message(py: Python<'_>, fd: u32, limit: Option<f64>) -> PyResult<Bound<'_, PyAny>> {
+    let end = End::new(py, fd, Operation::Recv);
+    let len = end.length()?;
+    if limit.is_some_and(|limit| len as f64 > limit) {
+        return Ok(py.None().into_bound(py));
+    } else if len <= LARGE {
+        return end.bytes(&[], len).map(Bound::into_any);
+    }
+    // One byte stays: the writer takes an empty pipe to mean that nobody will claim the message.
+    let (call, start) = (Call::new(py), end.array::<{ START_BYTES - 1 }>()?);
+    let claim = |ticket| call.run(|deadline| raw::claim(ticket, deadline));
+    let Some(contents) = start.strip_prefix(BEFORE_TICKET).map_or(Ok(None), claim)? else {
+        return end.bytes(&start, len).map(Bound::into_any);
+    };
+    let start = end.bytes(&start, START_BYTES)?;
+    HeapPickle::after(start.as_bytes(), &decode::build(&call, contents)?)?.into_bound_py_any(py)
+}
 
 /// Whether `object` is a few scalars and short texts in plain containers, which no reducer can affect.
 #[pyfunction]
@@ -40,58 +111,5 @@ fn fits(object: &Bound<'_, PyAny>, room: &mut usize) -> bool {
             || object.is_exact_instance_of::<PyInt>()
             || object.is_exact_instance_of::<PyFloat>()
             || object.is_exact_instance_of::<PyBool>()
-    }
-}
-
-fn borrow(fd: u32) -> BorrowedFd<'static> {
-    // SAFETY: it is not -1, and it is only asked questions, which fail if it has been closed.
-    unsafe { BorrowedFd::borrow_raw(fd.min(i32::MAX as u32) as i32) }
-}
-
-/// A message that waits in the heap for the reader of a pipe.
-#[pyclass(frozen, module = "tensorhop._native")]
-pub struct Handoff(raw::Handoff);
-
-#[pymethods]
-impl Handoff {
-    /// Whether writing `size` bytes to `fd` would wait for a reader anyway.
-    #[staticmethod]
-    fn suits(fd: u32, size: usize) -> bool {
-        raw::Handoff::suits(borrow(fd), size)
-    }
-
-    /// `None` if the heap has no room to spare.
-    #[staticmethod]
-    fn begin(obj: &Bound<'_, PyAny>, anchor: Option<&Anchor>) -> PyResult<Option<Self>> {
-        let mut call = Call::new(obj.py());
-        call.timeout = Some(LONGEST_DELAY);
-        // SAFETY: see `sending::send`.
-        let begun = sending::send(&call, obj, SendPolicy::DROP_IN, |draft, deadline| unsafe {
-            raw::Handoff::new(draft, anchor.map(|anchor| &anchor.0), deadline)
-        });
-        Ok(begun?.map(Self))
-    }
-
-    #[getter]
-    fn ticket<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, self.0.ticket.to_bytes())
-    }
-
-    /// False if the reader will not claim it, so that it must go through the pipe.
-    fn await_claim(&self, py: Python<'_>, fd: u32) -> PyResult<bool> {
-        let _shown = raw::existing_home().map(|heap| ShownWait::new(heap, Operation::Send, fd));
-        Call::new(py).run(|deadline| self.0.await_claim(borrow(fd), deadline))
-    }
-
-    fn withdraw(&self, py: Python<'_>) -> PyResult<bool> {
-        Call::new(py).run(|deadline| self.0.withdraw(deadline))
-    }
-
-    /// The object that a ticket stands for. `None` if it comes through the pipe instead.
-    #[staticmethod]
-    fn claim<'py>(py: Python<'py>, ticket: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let call = Call::new(py);
-        let claimed = call.run(|deadline| raw::claim(ticket, deadline))?;
-        claimed.map(|contents| decode::build(&call, contents)).transpose()
     }
 }

@@ -4,12 +4,14 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyList};
 use tensorhop::Error;
-use tensorhop::raw::{self, Hold, Keeper, Ticket};
+use tensorhop::raw::{self, Deadline, Draft, Hold, Keeper, Ticket};
 
 use crate::arrays::policy::SendPolicy;
+use crate::arrays::type_tags::LARGE;
 use crate::codec::decode;
+use crate::codec::pieces::Pieces;
 use crate::codec::sending;
 use crate::runtime::call::Call;
 
@@ -23,11 +25,6 @@ impl Heap {
     #[getter]
     fn key(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
-    }
-
-    /// Whether it has room for `size` bytes that could as well lie elsewhere.
-    fn can_spare(&self, size: u64) -> bool {
-        self.0.can_spare(size)
     }
 }
 
@@ -127,8 +124,24 @@ pub fn send<'py>(
     Ok(PyBytes::new(call.py, &ticket))
 }
 
+/// The same for the pieces of a pickle. `None` if it is small, or the heap has no room to spare.
+#[pyfunction]
+pub fn send_pickle<'py>(
+    pieces: &Bound<'py, PyList>,
+    keeper: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    let (call, keeper, pieces) = (Call::new(pieces.py()), keeper_of(keeper)?, Pieces::new(pieces)?);
+    if pieces.size() <= LARGE || !home(call.py)?.0.can_spare(pieces.size() as u64) {
+        return Ok(None);
+    }
+    // SAFETY: see `sending::send`.
+    let deliver =
+        |draft: &Draft<'_>, deadline: &Deadline<'_>| unsafe { raw::send(draft, keeper, deadline) };
+    Ok(Some(PyBytes::new(call.py, &sending::send_encoded(&call, || pieces.encode(), deliver)?)))
+}
+
 /// The object that a ticket from `send` stands for. The ticket keeps it until `spend`. An error after
-/// which another try might work has the attribute `_tensorhop_may_pass`.
+/// which another try might work has the attribute `_tensorhop_is_transient`.
 #[pyfunction]
 pub fn receive<'py>(py: Python<'py>, ticket: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let call = Call::new(py);

@@ -47,7 +47,7 @@ class Tasks(_native.Service):
         pins = getattr(ctx, "_pin_memory", False)
         self._create(pin_memory=pins)
         policy = SendPolicy.DROP_IN_PINNED if pins else SendPolicy.DROP_IN
-        self._send_as(policy, by_value.UNNAMED | by_value.interactive_for(ctx))
+        self._send_as(policy, by_value.for_tasks(ctx))
         self._set_origin("a pool's tasks")
 
     def qsize(self) -> int:
@@ -61,7 +61,7 @@ class Tasks(_native.Service):
 
 
 class _Opener:
-    """Waits out an error that may pass, such as a lack of GPU memory, to save the message."""
+    """Waits out a transient error, such as a lack of GPU memory, to save the message."""
 
     def __init__(self) -> None:
         # The tries that are left for the current run of errors.
@@ -72,7 +72,7 @@ class _Opener:
             try:
                 opened = attempt()
             except Exception as error:
-                if not tickets.may_pass(error):
+                if not tickets.is_transient(error):
                     raise
                 self.retries = self.retries or attempts(_LONGEST_WAIT, _RETRY_SECONDS)
                 if next(self.retries, True):
