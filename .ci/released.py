@@ -1,7 +1,8 @@
-"""Check that programs written for a release still work: python .ci/released.py [CHECK...]
+"""Check that programs written for the latest release still work: python .ci/released.py [CHECK...]
 
-Each release is taken out of git history. Its names, its Rust programs, and its manual, examples and
-tests are then tried on the package and the crate of this working tree.
+The release is taken out of git history. Its documented names, its manual and its examples are then
+tried on the package and the crate of this working tree. Python programs that have not changed since
+are left to today's tests.
 """
 
 import argparse
@@ -14,74 +15,13 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # Kept between runs, so that the crate's dependencies are built once.
 BUILDS = ROOT / "target/released"
-
-
-class Release(NamedTuple):
-    commit: str
-    # The tests that use only public names. Those of the heap's insides and of CUDA are not here.
-    tests: list[str]
-    # The examples that none of those tests runs, and that need no download and no GPU.
-    examples: list[str]
-    # Tests in those files that cannot run here, each with the reason.
-    unsuitable: dict[str, str]
-    # Tests that pin a fault which has since been mended, each with the fault.
-    mended: dict[str, str]
-
-
-RELEASES = [
-    Release(
-        commit="8759181",
-        tests=[
-            "test_docs.py::test_a_block_runs_as_a_program",
-            "test_distributed.py::test_objects_arrive_whole_and_shared",
-            "test_drop_in_differential.py",
-            "test_drop_in_kinds.py",
-            "test_drop_in_loader.py",
-            "test_drop_in_pool.py",
-            "test_drop_in_scenarios.py",
-            "test_drop_in_sharing.py",
-            "test_drop_in_spawn.py",
-            "test_drop_in_surface.py",
-            "test_drop_in_tickets.py",
-            "test_latest.py",
-            "test_names.py",
-            "test_queue.py",
-            "test_queue_processes.py",
-            "test_queue_tensors.py",
-            "test_reach_examples.py",
-            "test_rust_peer.py",
-            "test_stats.py",
-            "test_streams.py",
-            "test_top.py",
-        ],
-        examples=["demo.py"],
-        unsuitable={
-            "test_drop_in_pool.py::test_terminate_with_a_full_backlog": "it reads a private queue",
-            "test_stats.py::test_device_memory_is_counted_apart": "it builds the fake CUDA driver",
-        },
-        mended={
-            "test_queue_processes.py::test_a_received_array_stays_shared_across_a_fork": (
-                "a forked child's write to a copy reached its parent"
-            ),
-            "test_drop_in_pool.py::test_what_cannot_be_pickled_fails_only_its_task": (
-                "a lambda could not be a task"
-            ),
-            "test_drop_in_tickets.py::test_elsewhere_a_ticket_lasts_as_long_as_its_sender": (
-                "a ticket opened only once, and so was shorter"
-            ),
-            **{
-                "test_drop_in_sharing.py::test_a_refusal_reaches_the_sender_and_spoils_nothing"
-                f"[{transport}-<lambda>-RuntimeError-detach0]": "it refused what PyTorch sends"
-                for transport in ("queue", "pipe")
-            },
-        },
-    ),
-]
+RELEASE = "35cae22"
+# Its examples that need no arguments, no download and no GPU.
+EXAMPLES = ["demo.py", "inference_server.py", "learner_and_actors.py", "stream_weights.py"]
 
 MANIFEST = """\
 [package]
@@ -98,7 +38,18 @@ debug = false
 [workspace]
 """
 DOCTEST = re.compile(r"^ *//[/!] ```.*\n(?: *//[/!].*\n)*? *//[/!] ```$", re.MULTILINE)
-RUST_BLOCK = re.compile(r"^( *)```rust *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(tree, language):
+    """The code in a tree's manual, as (page, source)."""
+    fenced = re.compile(rf"^( *)```{language} *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+    for page in [tree / "README.md", *sorted(tree.glob("docs/**/*.md"))]:
+        for _, source in fenced.findall(page.read_text()):
+            yield page, textwrap.dedent(source)
+
+
+def python_blocks(tree):
+    return {code for _, code in blocks(tree, "python") if not code.startswith("# Needs a GPU.")}
 
 
 def rust_snippets(tree):
@@ -106,23 +57,22 @@ def rust_snippets(tree):
     for file in sorted(tree.glob("crates/tensorhop/src/**/*.rs")):
         for comment in DOCTEST.findall(file.read_text()):
             yield file.stem, re.sub(r"(?m)^ *//[/!] ?", "", comment)
-    for page in [tree / "README.md", *sorted(tree.glob("docs/*.md"))]:
-        for _, code in RUST_BLOCK.findall(page.read_text()):
-            # They wait for a program in another language, so they are only compiled.
-            yield page.stem, f"```no_run\n{code}Ok::<(), tensorhop::Error>(())\n```"
+    for page, code in blocks(tree, "rust"):
+        # They wait for a program in another language, so they are only compiled.
+        yield page.stem, f"```no_run\n{code}Ok::<(), tensorhop::Error>(())\n```"
 
 
 class Trial:
-    """One release, unpacked in `folder`. Each check returns whether it passed."""
+    """The release, unpacked in `folder`. Each check returns whether it passed."""
 
-    def __init__(self, release, folder):
-        self.release, self.tree, self.sources = release, folder / "tree", folder / "sources"
-        self.crate = BUILDS / release.commit
+    def __init__(self, folder):
+        self.tree, self.sources = folder / "tree", folder / "sources"
+        self.crate = BUILDS / RELEASE
         archive = subprocess.run(
-            ["git", "-C", ROOT, "archive", release.commit], stdout=subprocess.PIPE, check=False
+            ["git", "-C", ROOT, "archive", RELEASE], stdout=subprocess.PIPE, check=False
         )
         if archive.returncode:
-            sys.exit(f"git lacks {release.commit}. In a shallow clone: git fetch --unshallow")
+            sys.exit(f"git lacks {RELEASE}. In a shallow clone: git fetch --unshallow")
         self.tree.mkdir()
         subprocess.run(["tar", "-x", "-C", self.tree], input=archive.stdout, check=True)
         self._write_crate()
@@ -133,7 +83,8 @@ class Trial:
             **os.environ,
             "PYTHONPATH": str(ROOT / "python"),
             "CARGO_TARGET_DIR": str(BUILDS / "target"),
-            "TENSORHOP_EXAMPLES": str(BUILDS / "target/debug/examples"),
+            # PyTorch's threads spin while they wait, which takes minutes on a busy machine.
+            "OMP_NUM_THREADS": "1",
         }
         where = [sys.executable, "-c", "import tensorhop; print(tensorhop.__file__)"]
         imported = subprocess.check_output(where, cwd=self.tree, env=self.env, text=True).strip()
@@ -168,23 +119,38 @@ class Trial:
         return self._run(sys.executable, script, self.sources, self.tree / "docs/api.md")
 
     def rust(self):
-        return all([self._cargo("build", "--examples"), self._cargo("test", "--doc")])
+        return all([self._cargo("check", "--examples"), self._cargo("test", "--doc")])
 
     def examples(self):
-        runs = [self._run(sys.executable, f"examples/{name}") for name in self.release.examples]
-        return all(runs)
+        paths = [f"examples/{name}" for name in EXAMPLES]
+        # Today's tests do not run the demo.
+        changed = [at for at in paths if "demo" in at or _text(self.tree / at) != _text(ROOT / at)]
+        print(f"running {len(changed)} of {len(paths)}")
+        return not [path for path in changed if not self._run(sys.executable, path)]
 
-    def tests(self):
-        """They also run the Rust examples, as peers of today's Python package."""
-        left_out = [*self.release.unsuitable, *self.release.mended]
-        return self._cargo("build", "--examples") and self._run(
-            *(sys.executable, "-m", "pytest", "-q", "-n", "2", "--tb=short", "-m", "not gpu"),
-            *(f"tests/{test}" for test in self.release.tests),
-            *(f"--deselect=tests/{test}" for test in left_out),
-        )
+    def manual(self):
+        released = python_blocks(self.tree)
+        assert released, "no Python was found in the release's manual"
+        changed = released - python_blocks(ROOT)
+        print(f"running {len(changed)} of {len(released)}")
+        return not [source for source in sorted(changed) if not self._run_block(source)]
+
+    def _run_block(self, source):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "block.py").write_text(source)
+            options = {"cwd": folder, "env": self.env, "capture_output": True, "text": True}
+            done = subprocess.run([sys.executable, "block.py"], timeout=300, check=False, **options)
+        # A child's exception does not change its parent's exit status.
+        if has_failed := done.returncode or "Traceback" in done.stderr:
+            print(source, done.stdout, done.stderr, sep="\n")
+        return not has_failed
 
 
-CHECKS = ["names", "rust", "examples", "tests"]
+def _text(path):
+    return path.read_text() if path.exists() else None
+
+
+CHECKS = ["names", "rust", "examples", "manual"]
 
 
 def main():
@@ -194,14 +160,12 @@ def main():
     if unknown := set(checks) - set(CHECKS):
         parser.error(f"there is no check {unknown.pop()!r}")
     broken, start = [], time.monotonic()
-    for release in RELEASES:
-        with tempfile.TemporaryDirectory() as folder:
-            trial = Trial(release, Path(folder))
-            for check in checks:
-                title = f"{check} of {release.commit}"
-                print(f"== {title} (at {time.monotonic() - start:.0f} s)", flush=True)
-                if not getattr(trial, check)():
-                    broken.append(title)
+    with tempfile.TemporaryDirectory() as folder:
+        trial = Trial(Path(folder))
+        for check in checks:
+            print(f"== {check} of {RELEASE} (at {time.monotonic() - start:.0f} s)", flush=True)
+            if not getattr(trial, check)():
+                broken.append(check)
     print(f"== broken: {', '.join(broken) or 'nothing'} (at {time.monotonic() - start:.0f} s)")
     return bool(broken)
 

@@ -1,4 +1,4 @@
-"""Check that a release's names, parameters and flags still exist. `released.py` runs it:
+"""Check that a release's documented names, parameters and flags still exist. `released.py` runs it:
 
     python .ci/released_names.py RELEASED_PACKAGE RELEASED_API_MD
 
@@ -41,44 +41,6 @@ def in_reference(page):
             yield owner, parameters and ast.parse(f"def f{parameters}: ...").body[0].args
         elif field := re.match(r"\| `(\w+)` \|", line):
             yield f"{owner}.{field[1]}", None
-
-
-def _members(owner, body, classes):
-    for node in body:
-        match node:
-            case ast.FunctionDef(name="__init__"):
-                yield owner, node.args
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) if name[0] != "_":
-                decorators = " ".join(map(ast.unparse, node.decorator_list))
-                is_called = not re.search("property|setter|overload", decorators)
-                yield f"{owner}.{name}", node.args if is_called else None
-            case ast.ClassDef(name=name) if name[0] != "_":
-                yield f"{owner}.{name}", None
-                yield from _members(f"{owner}.{name}", _with_inherited(node, classes), classes)
-            case ast.Assign(targets=[ast.Name(id="__all__")]):
-                yield from ((f"{owner}.{name}", None) for name in ast.literal_eval(node.value))
-            case ast.Assign(targets=[ast.Name(id=name)]) if name[0] != "_":
-                yield f"{owner}.{name}", None
-
-
-def _with_inherited(cls, classes):
-    """A class's body, with the methods that it has from bases in the same module."""
-    own = {getattr(node, "name", None) for node in cls.body}
-    bases = [classes[name] for name in map(ast.unparse, cls.bases) if name in classes]
-    inherited = [node for base in bases for node in _with_inherited(base, classes)]
-    return cls.body + [node for node in inherited if getattr(node, "name", None) not in own]
-
-
-def in_package(package):
-    """The same for what the public modules define or export."""
-    for file in sorted(package.rglob("*.py")):
-        parts = file.relative_to(package).with_suffix("").parts
-        parts = parts[:-1] if parts[-1] == "__init__" else parts
-        if not any(part.startswith("_") for part in parts):
-            module, body = ".".join(["tensorhop", *parts]), ast.parse(file.read_text()).body
-            classes = {node.name: node for node in body if isinstance(node, ast.ClassDef)}
-            yield module, None
-            yield from _members(module, body, classes)
 
 
 def _find(name):
@@ -148,11 +110,11 @@ def released_command(package):
 
 
 def main(package, page):
-    documented, defined = list(in_reference(page)), list(in_package(package))
+    documented = list(in_reference(page))
     words = command_words(released_command(package))
-    assert documented and defined and words, "nothing was found to compare"
+    assert documented and words, "nothing was found to compare"
     faults = {f"`{word}` is gone" for word in words - command_words(_cli)}
-    for name, parameters in documented + defined:
+    for name, parameters in documented:
         try:
             found = _find(name)
         except AttributeError:
@@ -160,7 +122,7 @@ def main(package, page):
             continue
         if parameters:
             faults |= {f"{name} {fault}" for fault in broken_calls(parameters, found)}
-    names = {name for name, _ in documented + defined}
+    names = {name for name, _ in documented}
     print(*sorted(faults), f"{len(names)} names, {len(words)} commands and flags", sep="\n")
     return bool(faults)
 
