@@ -42,10 +42,9 @@ def members(cls: type) -> Iterator[str]:
 def records() -> Iterator[str]:
     """The named tuples of `stats`. Only the source has the docstrings of their fields."""
     classes = ast.parse(inspect.getsource(_stats)).body
-    bodies = {node.name: node for node in classes if isinstance(node, ast.ClassDef)}
-    for cls in reversed([node for name, node in bodies.items() if not name.startswith("_")]):
-        rows, base = [], bodies.get(ast.unparse(cls.bases[0]))
-        for node in (base.body if base else []) + cls.body[1:]:
+    for cls in reversed([node for node in classes if isinstance(node, ast.ClassDef)]):
+        rows = []
+        for node in cls.body[1:]:
             match node:
                 case ast.AnnAssign(target=ast.Name(id=name), annotation=kind):
                     rows.append([name, ast.unparse(kind), ""])

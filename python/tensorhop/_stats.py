@@ -9,8 +9,9 @@ class Waiting(NamedTuple):
     """What a process is asleep in."""
 
     channel: int
-    """The `id` of a channel of the same heap. An `Event` has one too, but is not listed."""
-    operation: Literal["get", "put", "join"]
+    """The `id` of a channel of the same heap. Events and locks have one too, but are not listed."""
+    operation: str
+    """One of "get", "put", "join", "call", "event", "lock", "semaphore", "condition", "barrier"."""
 
 
 class ProcessStats(NamedTuple):
@@ -61,18 +62,13 @@ class HeapStats(NamedTuple):
     channels: tuple[ChannelStats, ...]
 
 
-class _Heaps(NamedTuple):
-    heaps: tuple[HeapStats, ...]
-
-
-class Stats(_Heaps):
+class Stats(NamedTuple):
     """What `stats` returns."""
 
-    # These two are not fields, so that the tuple still unpacks as it did.
-    errors: tuple[str, ...] = ()
+    heaps: tuple[HeapStats, ...]
+    errors: tuple[str, ...]
     """This process's latest errors that no call could raise. Each was logged once, too."""
-
-    table_bytes: int = 0
+    table_bytes: int
     """The heaps' records of blocks and their holders, which come on top of the budgets."""
 
     @property
@@ -86,37 +82,25 @@ class Stats(_Heaps):
         return sum(heap.committed_bytes for heap in self.heaps)
 
 
-# A wait for an event or a lock counts as a `get`.
-_OPERATIONS: dict[str, Literal["get", "put", "join"]] = {
-    **dict.fromkeys(
-        ("get", "get_async", "call", "event", "lock", "semaphore", "condition", "barrier"), "get"
-    ),
-    **dict.fromkeys(("put", "put_async"), "put"),
-    "join": "join",
-}
+# The waits that are not on anything in the heap.
+_ELSEWHERE = ("recv", "send", "select", "process", "memory")
 
 
-def _process(pid: int, host: int, device: int, waits: list[Any], *_: object) -> ProcessStats:
-    on_blocks = (Waiting(on, _OPERATIONS[name]) for name, on, *_ in waits if name in _OPERATIONS)
-    return ProcessStats(pid, host, device, next(on_blocks, None))
+def waiting_of(process: dict[str, Any]) -> Waiting | None:
+    for wait in process["waits"]:
+        if wait["operation"] not in _ELSEWHERE:
+            return Waiting(wait["target"], wait["operation"].removesuffix("_async"))
+    return None
 
 
-def heap_stats(figures: Any, processes: Any, channels: Any, *_: object) -> HeapStats:
-    """From one heap of `_native.census`."""
-    fields: tuple[Any, ...] = (
-        f"{figures[0]:016x}",
-        *figures[1:],
-        tuple(_process(*process) for process in processes),
-        tuple(ChannelStats(*fields) for *fields, _maxbytes, _origin, _attendance in channels),
-    )
-    return HeapStats(*fields)
+def _pick(cls: Any, record: dict[str, Any], **others: object) -> Any:
+    return cls._make(map((record | others).__getitem__, cls._fields))
 
 
-def _count(whole_machine: bool) -> Stats:
-    heaps = _native.census(whole_machine)
-    found = Stats(tuple(heap_stats(*heap) for heap in heaps))
-    found.table_bytes = sum(heap[-1] for heap in heaps)
-    return found
+def _heap_stats(heap: dict[str, Any]) -> Any:
+    processes = (_pick(ProcessStats, each, waiting=waiting_of(each)) for each in heap["processes"])
+    channels = (_pick(ChannelStats, each) for each in heap["channels"])
+    return _pick(HeapStats, heap, processes=tuple(processes), channels=tuple(channels))
 
 
 def stats() -> Stats:
@@ -124,11 +108,6 @@ def stats() -> Stats:
 
     It first gives back what can be, such as the memory of dead processes.
     """
-    found = _count(False)
-    found.errors = tuple(_native.reports())
-    return found
-
-
-def machine_stats() -> Stats:
-    """The same for all of this user's heaps on the machine. It only reads."""
-    return _count(True)
+    heaps = _native.census(False)
+    table_bytes = sum(heap["table_bytes"] for heap in heaps)
+    return Stats(tuple(map(_heap_stats, heaps)), tuple(_native.reports()), table_bytes)

@@ -137,7 +137,7 @@ def be_refused(barrier):
 
 def party_at(barrier, target=mp.synchronize.Barrier.wait, method="fork"):
     party = started(target, barrier, method=method)
-    until_waiting(party.pid, "get")
+    until_waiting(party.pid, "barrier")
     return party
 
 

@@ -180,7 +180,7 @@ def test_sleeping_waiters_see_the_death():
     holder = holder_of(lock)
     waiters = [started(use, lock) for _ in range(3)]
     for waiter in waiters:
-        until_waiting(waiter.pid, "get")
+        until_waiting(waiter.pid, "lock")
     kill(holder)
     finish(*waiters)
 

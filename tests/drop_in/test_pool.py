@@ -22,7 +22,7 @@ import tensorhop
 import tensorhop.multiprocessing as mp
 import torch
 from support import DEADLINE, kill, wait_until
-from support.heap_probes import MIB, used
+from support.heap_probes import MIB, until_blocked, used
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
 from tensorhop.multiprocessing.pool import _read_ahead
@@ -327,13 +327,14 @@ def test_the_standard_pool_works_on_a_context_of_the_drop_in():
     class Context(type(fork)):
         Process = NoDaemon
 
-    read = itertools.count()
+    read = []
     with multiprocessing.pool.Pool(2, maxtasksperchild=1, context=Context()) as pool:
         arrays = pool.map_async(tensorhop.share, [np.full(2, n) for n in range(4)], 1)
         assert [array.tolist() for array in arrays.get(DEADLINE)] == [[n, n] for n in range(4)]
-        pool.imap(time.sleep, (600 + next(read) for _ in itertools.count()))
-        time.sleep(0.5)
-        assert next(read) < 5000
+        pool.imap(time.sleep, (read.append(n) or 600 for n in itertools.count()))
+        wait_until(lambda: len(read) > 100, "the first tasks")
+        until_blocked(pool._task_handler)
+        assert len(read) < 5000
     assert mp.active_children() == []
 
 

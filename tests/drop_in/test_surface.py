@@ -104,9 +104,7 @@ def test_sharing_strategies_are_accepted():
     for strategy in sorted(mp.get_all_sharing_strategies(), reverse=True):
         mp.set_sharing_strategy(strategy)
         assert mp.get_sharing_strategy() == strategy
-    with pytest.raises(ValueError, match="file_descriptor"):
-        mp.set_sharing_strategy("pigeon")
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="file_descriptor"):
         mp.set_sharing_strategy("pigeon")
 
 

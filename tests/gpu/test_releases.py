@@ -11,7 +11,6 @@ import tensorhop
 import tensorhop.multiprocessing as mp
 import torch
 from support import DEADLINE, finish, kill, wait_until
-from tensorhop._stats import machine_stats
 
 pytestmark = pytest.mark.gpu
 
@@ -77,8 +76,8 @@ def capture_while_another_thread_receives(mode):
 
     def device_bytes():
         """Unlike `stats`, this only reads, and so releases nothing."""
-        heap = next(heap for heap in machine_stats().heaps if heap.id == heap_id)
-        return sum(process.device_bytes for process in heap.processes if process.pid == me)
+        heap = next(heap for heap in tensorhop._native.census(True) if heap["id"] == heap_id)
+        return sum(each["device_bytes"] for each in heap["processes"] if each["pid"] == me)
 
     wait_until(lambda: device_bytes() == 0, "the release after the capture", 20)
     kill(producer)

@@ -48,7 +48,7 @@ def fork_with_no_descriptor_left():
     assert "a forked child could not be registered" in record.getMessage()
     assert "ulimit -n" in record.getMessage()
     assert tensorhop.stats().errors == (record.getMessage(),)
-    (heaps,) = tensorhop.stats()
+    heaps = tensorhop.stats().heaps
     assert len(heaps) == 1
 
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -196,7 +195,7 @@ def test_ctrl_c_abandons_a_call_and_ends_a_server():
 def test_the_calls_of_a_dead_caller_are_not_started_and_give_up_their_room(call):
     service, seen = Service(1), Queue()
     caller = started(service.call, "dead")
-    until_waiting(caller.pid, "get")
+    until_waiting(caller.pid, "call")
     kill(caller)
     with pytest.raises(TimeoutError, match="no server is running"):
         call(service, "timed out", 1.5)
@@ -220,19 +219,21 @@ def test_a_full_service_holds_callers_back(call):
     futures = [service.submit(number) for number in (-1, -2)]
     with pytest.raises(TimeoutError, match="maxsize"):
         call(service, -3, 0.05)
-    started(lambda: (time.sleep(0.1), service.serve(abs)))
+    caller = os.getpid()
+    started(lambda: (until_waiting(caller, "put"), service.serve(abs)))
     assert [call(service, -3), *(future.result(DEADLINE) for future in futures)] == [3, 1, 2]
 
 
 def test_a_stopped_server_delays_only_its_own_call(call):
-    service, inside = Service(), Queue()
-    stopped = serving(service, lambda it: (inside.put(None), time.sleep(0.2), it)[-1])
+    service, inside, go = Service(), Queue(), Queue()
+    stopped = serving(service, lambda it: (inside.put(None), go.get(), it)[-1])
     future = service.submit("first")
     inside.get(timeout=DEADLINE)
     stop(stopped)
     serving(service, str.upper)
     assert call(service, "second") == "SECOND"
     os.kill(stopped.pid, signal.SIGCONT)
+    go.put(None)
     assert future.result(DEADLINE) == "first"
 
 

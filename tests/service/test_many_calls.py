@@ -39,8 +39,8 @@ def test_batches_are_as_full_as_allowed_and_in_order():
 
 def test_a_batch_waits_to_fill_until_max_wait_or_a_shutdown():
     service = Service()
-    serving(service, lambda batch: np.full(len(batch), len(batch)), max_batch=2, max_wait=600)
-    first = service.submit(None)
+    first, sizes = service.submit(None), lambda batch: np.full(len(batch), len(batch))
+    until_waiting(serving(service, sizes, max_batch=2, max_wait=600).pid, "get")
     assert not concurrent.futures.wait([first], 0.1).done
     assert [service.call(None, DEADLINE), first.result(DEADLINE)] == [2, 2]
     last = service.submit(None)

@@ -72,7 +72,7 @@ def status(field, pid="self"):
 
 
 def until_waiting(pid, operation):
-    """Wait until a process is asleep in a "get" or a "put"."""
+    """Wait until a process is asleep in that operation, as `stats` names it."""
 
     def is_waiting():
         processes = [process for heap in tensorhop.stats().heaps for process in heap.processes]

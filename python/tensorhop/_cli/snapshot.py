@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._stats import ProcessStats, heap_stats
+from .._stats import waiting_of
 
 Record = dict[str, Any]
 
@@ -32,27 +32,22 @@ def _descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
-def _wait(pid: int, operation: str, target: int, millis: int, holder: int | None) -> Record:
-    found: Record = {"operation": operation, "target": target, "seconds": millis / 1000}
-    if operation == "lock":
-        found["holder"] = holder
-    if operation in ("recv", "send"):
-        with contextlib.suppress(OSError):
-            found["file"] = os.readlink(f"/proc/{pid}/fd/{target}")
-    return found
-
-
-def _process(process: ProcessStats, waits: list[Any], name: str, has_exited: bool) -> Record:
-    state, words = _STATES.get(_stat(process.pid)[0], "alive"), b""
+def _add_to_process(process: Record) -> None:
+    pid, waiting = process["pid"], waiting_of(process)
+    state, words = _STATES.get(_stat(pid)[0], "alive"), b""
     with contextlib.suppress(OSError):
-        words = Path(f"/proc/{process.pid}/cmdline").read_bytes().rstrip(b"\0")
-    return {
-        **process._asdict(),
-        "waiting": process.waiting and process.waiting._asdict(),
-        "waits": [] if state == "ended" else [_wait(process.pid, *wait) for wait in waits],
-        "name": name,
+        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
+    for wait in process["waits"]:
+        if wait["operation"] != "lock":
+            del wait["holder"]
+        if wait["operation"] in ("recv", "send"):
+            with contextlib.suppress(OSError):
+                wait["file"] = os.readlink(f"/proc/{pid}/fd/{wait['target']}")
+    process |= {
+        "waiting": waiting and waiting._asdict(),
+        "waits": [] if state == "ended" else process["waits"],
         "state": state,
-        "killed": state == "ended" and not has_exited,
+        "killed": not process.pop("has_exited") and state == "ended",
         "command": words.replace(b"\0", b" ").decode(errors="backslashreplace"),
     }
 
@@ -61,39 +56,14 @@ def _largest_first(holder: Record) -> Any:
     return -(holder["host_bytes"] + holder["device_bytes"])
 
 
-def _heap(figures: Any, processes: Any, channels: Any, endings: Any, _table_bytes: int) -> Record:
-    heap = heap_stats(figures, processes, channels)
-    members = [
-        _process(each, *raw[3:]) for each, raw in zip(heap.processes, processes, strict=True)
-    ]
-    listed = [
-        {
-            **each._asdict(),
-            "maxbytes": raw[-3],
-            "belongs_to": raw[-2] or None,
-            **(
-                dict(zip(("callers", "servers", "running"), raw[-1], strict=True))
-                if raw[-1]
-                else {}
-            ),
-            "puts_per_second": None,
-        }
-        for each, raw in zip(heap.channels, channels, strict=True)
-    ]
-    return {
-        **heap._asdict(),
-        "processes": sorted(members, key=_largest_first),
-        "channels": sorted(listed, key=_largest_first),
-        "ended": [
-            {"pid": pid, "name": name, "seconds_ago": millis / 1000, "killed": not has_exited}
-            for pid, name, millis, has_exited in sorted(endings, key=lambda ending: ending[2])
-            if millis < 1000 * _RECENT_SECONDS
-        ],
-    }
-
-
 def _heaps(pid: int | None) -> list[Record]:
-    heaps = [_heap(*heap) for heap in _native.census(True)]
+    for heap in (heaps := _native.census(True)):
+        for process in heap["processes"]:
+            _add_to_process(process)
+        heap["processes"].sort(key=_largest_first)
+        heap["channels"].sort(key=_largest_first)
+        recent = (each for each in heap["ended"] if each["seconds_ago"] < _RECENT_SECONDS)
+        heap["ended"] = sorted(recent, key=lambda ending: ending["seconds_ago"])
     return [
         heap
         for heap in heaps
@@ -105,6 +75,7 @@ def _add_rates(heaps: list[Record], earlier: list[Record], seconds: float) -> No
     known = {(heap["id"], each["id"]): each for heap in earlier for each in heap["channels"]}
     for heap in heaps:
         for channel in heap["channels"]:
+            channel["puts_per_second"] = None
             before = known.get((heap["id"], channel["id"]))
             # A channel that is new may have the id of one that is gone.
             if before and before["puts"] <= channel["puts"] and before["name"] == channel["name"]:

@@ -14,10 +14,6 @@ _chosen = "file_descriptor"
 _original: Any = None
 
 
-class _UnknownStrategyError(ValueError, AssertionError):
-    """Programs written for tensorhop catch the first, and those for PyTorch the second."""
-
-
 def get_all_sharing_strategies() -> set[str]:
     """Return the strategies that PyTorch has."""
     return set(_STRATEGIES)
@@ -32,7 +28,8 @@ def set_sharing_strategy(new_strategy: str) -> None:
     """Set PyTorch's strategy. tensorhop's own sharing uses no file or descriptor with either."""
     global _chosen
     if new_strategy not in _STRATEGIES:
-        raise _UnknownStrategyError(
+        # As in PyTorch.
+        raise AssertionError(
             f"there is no sharing strategy {new_strategy!r}: give one of {sorted(_STRATEGIES)}"
         )
     _chosen = new_strategy

@@ -3,6 +3,7 @@
 import pytest
 import tensorhop
 import tensorhop.multiprocessing as mp
+from support import wait_until
 
 
 def flood():
@@ -13,6 +14,7 @@ def flood():
 jobs = mp.SimpleQueue()
 writer = mp.get_context("fork").Process(target=flood)
 writer.start()
+wait_until(lambda: jobs.qsize() >= 9, "a full heap")
 writer.join(7)  # Longer than any other sender waits on a full heap.
 assert writer.is_alive()
 assert [len(jobs.get()) for _ in range(30)] == [3 << 20] * 30

@@ -8,6 +8,8 @@ import time
 
 
 def _outlive_the_main_thread(folder):
+    while not os.path.exists(f"{folder}.ending"):
+        time.sleep(0.005)
     time.sleep(0.5)
     print(os.path.exists(folder))
 
@@ -18,6 +20,8 @@ def child_is_joined_before_earlier_exit_handlers(folder):
     os.mkdir(folder)
     atexit.register(os.rmdir, folder)
     multiprocessing.Process(target=_outlive_the_main_thread, args=(folder,)).start()
+    # This handler is the first to run.
+    atexit.register(os.mkdir, f"{folder}.ending")
 
 
 def later_exit_handler_stops_a_child():

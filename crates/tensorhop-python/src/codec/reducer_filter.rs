@@ -15,14 +15,20 @@ use super::frameworks::{self, Handler};
 use crate::runtime::cached::intern;
 
 /// Which objects must reach a pickler's `reduce`. Each level includes those before it.
-#[pyclass(frozen, from_py_object, rename_all = "UPPERCASE", module = "tensorhop._native")]
+#[pyclass(frozen, from_py_object, module = "tensorhop._native")]
 #[derive(Clone, Copy, PartialEq)]
-pub enum InspectLevel {
+pub struct InspectLevel(u8);
+
+#[pymethods]
+impl InspectLevel {
     /// And the types that `multiprocessing` has a reducer for.
-    Tensors,
+    #[classattr]
+    const TENSORS: Self = Self(0);
     /// Functions and classes.
-    Code,
-    Everything,
+    #[classattr]
+    const CODE: Self = Self(1);
+    #[classattr]
+    const EVERYTHING: Self = Self(2);
 }
 
 const REMEMBERED_TYPES: usize = 16;
@@ -125,13 +131,13 @@ impl ReducerFilter {
             let output = pickler.getattr(intern!(py, "output"))?;
             output.getattr(intern!(py, "inlines_arrays"))?.is_truthy()
         };
-        let needs_python = if level == InspectLevel::Everything
+        let needs_python = if level == InspectLevel::EVERYTHING
             || self.reducers[0].bind(py).contains(&class)?
         {
             true
         } else if object.is_instance_of::<PyType>() || self.functions.iter().any(|it| it.is(&class))
         {
-            level == InspectLevel::Code
+            level == InspectLevel::CODE
         } else if let Some(has_dict) = self.as_ordinary(&class)? {
             has_dict && has_own_interface(object)?
         } else if inlines_arrays()?

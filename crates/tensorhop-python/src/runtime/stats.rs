@@ -1,78 +1,69 @@
-//! Figures about heaps, as plain tuples that `tensorhop._stats` and `top` give names to.
+//! Figures about heaps, as dicts whose keys are the names that `stats` and `top --json` use.
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use tensorhop::raw::{self, ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, WaitCensus};
 
 use super::call::Call;
 
-type Wait = (&'static str, u32, u64, Option<u32>);
-type Process = (u32, u64, u64, Vec<Wait>, String, bool);
-type Channel = (
-    u32,
-    &'static str,
-    Option<String>,
-    u32,
-    u32,
-    u64,
-    u64,
-    u64,
-    u64,
-    u64,
-    String,
-    Option<[u64; 3]>,
-);
-type Ending = (u32, String, u64, bool);
-type Heap = ([u64; 7], Vec<Process>, Vec<Channel>, Vec<Ending>, u64);
+type Record<'py> = Bound<'py, PyDict>;
 
-fn heap(heap: HeapCensus) -> Heap {
-    let wait = |w: WaitCensus| (w.operation, w.target, w.millis, w.holder);
-    let process = |p: ProcessCensus| {
-        let waits = p.waits.into_iter().map(wait).collect();
-        (p.pid, p.held.host, p.held.device, waits, p.name, p.has_exited)
+macro_rules! record {
+    ($py:expr; $($key:ident: $value:expr),* $(,)?) => {{
+        let record = PyDict::new($py);
+        $(record.set_item(stringify!($key), $value)?;)*
+        PyResult::Ok(record)
+    }};
+}
+
+fn each<'py, T>(
+    all: Vec<T>,
+    one: impl Fn(T) -> PyResult<Record<'py>>,
+) -> PyResult<Vec<Record<'py>>> {
+    all.into_iter().map(one).collect()
+}
+
+fn heap(py: Python<'_>, heap: HeapCensus) -> PyResult<Record<'_>> {
+    let seconds = |millis: u64| millis as f64 / 1000.0;
+    let wait = |it: WaitCensus| {
+        record!(py; operation: it.operation, target: it.target, seconds: seconds(it.millis),
+            holder: it.holder)
     };
-    let ending = |e: EndingCensus| (e.pid, e.name, e.millis_ago, e.has_exited);
-    let channel = |c: ChannelCensus| {
-        (
-            c.id,
-            c.kind,
-            c.name,
-            c.depth,
-            c.maxsize,
-            c.puts,
-            c.dropped,
-            c.held.host,
-            c.held.device,
-            c.maxbytes,
-            c.origin,
-            c.attendance,
-        )
+    let process = |it: ProcessCensus| {
+        record!(py; pid: it.pid, host_bytes: it.held.host, device_bytes: it.held.device,
+            waits: each(it.waits, wait)?, name: it.name, has_exited: it.has_exited)
     };
-    (
-        [
-            heap.id,
-            heap.budget,
-            heap.committed,
-            heap.used,
-            heap.device_pool,
-            heap.in_transit.host,
-            heap.in_transit.device,
-        ],
-        heap.processes.into_iter().map(process).collect(),
-        heap.channels.into_iter().map(channel).collect(),
-        heap.ended.into_iter().map(ending).collect(),
-        heap.tables,
-    )
+    let ending = |it: EndingCensus| {
+        record!(py; pid: it.pid, name: it.name, seconds_ago: seconds(it.millis_ago),
+            killed: !it.has_exited)
+    };
+    let channel = |it: ChannelCensus| {
+        let channel = record!(py; id: it.id, kind: it.kind, name: it.name, depth: it.depth,
+            maxsize: it.maxsize, puts: it.puts, dropped: it.dropped, host_bytes: it.held.host,
+            device_bytes: it.held.device, maxbytes: it.maxbytes,
+            belongs_to: Some(it.origin).filter(|origin| !origin.is_empty()))?;
+        if let Some([callers, servers, running]) = it.attendance {
+            let users = record!(py; callers: callers, servers: servers, running: running)?;
+            channel.update(users.as_mapping())?;
+        }
+        Ok(channel)
+    };
+    record!(py; id: format!("{:016x}", heap.id), budget_bytes: heap.budget,
+        committed_bytes: heap.committed, used_bytes: heap.used, device_pool_bytes: heap.device_pool,
+        in_transit_host_bytes: heap.in_transit.host, in_transit_device_bytes: heap.in_transit.device,
+        processes: each(heap.processes, process)?, channels: each(heap.channels, channel)?,
+        ended: each(heap.ended, ending)?, table_bytes: heap.tables)
 }
 
 /// This process's heaps, or all of this user's on the machine.
 #[pyfunction]
-pub fn census(py: Python<'_>, whole_machine: bool) -> Vec<Heap> {
+pub fn census(py: Python<'_>, whole_machine: bool) -> PyResult<Vec<Record<'_>>> {
     let heaps = if whole_machine {
         py.detach(HeapCensus::of_machine)
     } else {
         raw::census(&Call::new(py).deadline())
     };
-    heaps.into_iter().map(heap).collect()
+    each(heaps, |it| heap(py, it))
 }
 
 /// The budget that a new heap would get.

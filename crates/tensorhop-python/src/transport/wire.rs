@@ -116,7 +116,9 @@ impl<'py> End<'py> {
             None => {}
         }
         let mut slices = SmallVec::<[_; 2]>::from_iter([IoSlice::new(&header)]);
-        slices.extend(parts.into_iter().map(|part| IoSlice::new(part)));
+        for part in parts {
+            slices.push(IoSlice::new(part));
+        }
         let mut is_long =
             len.is_some() && slices.iter().map(|it| it.len()).sum::<usize>() > ONE_WRITE;
         let mut unwritten = &mut slices[..];
