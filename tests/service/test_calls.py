@@ -87,7 +87,7 @@ def test_what_cannot_travel_fails_only_its_call(call):
 
 def test_a_call_waits_for_a_server(call):
     service = Service()
-    started(lambda: (wait_until(lambda: service._waiting()[0]), service.serve(abs)))
+    started(lambda: (wait_until(lambda: service._waiting()), service.serve(abs)))
     assert call(service, -1) == 1
 
 
@@ -253,7 +253,7 @@ def test_shutdown_drains(call):
 @pytest.mark.parametrize("immediate", [False, True])
 def test_a_shutdown_with_no_server_ends_the_calls_that_wait(call, immediate):
     service = Service()
-    started(lambda: (wait_until(lambda: service._waiting()[0]), service.shutdown(immediate)))
+    started(lambda: (wait_until(lambda: service._waiting()), service.shutdown(immediate)))
     with pytest.raises(ShutDown):
         call(service, 1)
 

@@ -244,7 +244,7 @@ def test_a_forked_child_leaves_its_parents_calls_alone():
         assert not future.cancel() and service.submit(-2).result(DEADLINE) == 2
 
     caller = started(child)
-    wait_until(lambda: service._waiting()[0] == 2)
+    wait_until(lambda: service._waiting() == 2)
     serving(service, abs)
     finish(caller)
     assert future.result(DEADLINE) == 1

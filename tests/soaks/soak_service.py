@@ -139,8 +139,8 @@ class Soak:
 def run(kills: int, chance: random.Random) -> str:
     soak = Soak(kills)
     # Imports what the workers need, once.
-    for module in ("_awaiting", "_futures", "_serving"):
-        __import__(f"tensorhop.{module}")
+    for module in ("aio", "service.client", "service.server"):
+        __import__(f"tensorhop._channels.{module}")
     baseline, servers = tensorhop.stats().used_bytes, [soak.serve_singly, soak.serve_batches]
     try:
         for role in servers + soak.callers:

@@ -172,7 +172,7 @@ def test_eviction_bounds_the_memory_and_spares_what_is_read():
         assert store[0][0] == 0
     assert sorted(store) == [0, *range(91, 100)] and used() - before < MIB + 64 * KIB
     listed = [each for heap in tensorhop.stats().heaps for each in heap.channels]
-    (found,) = [each for each in listed if each.id == store._figures()[0]]
+    (found,) = [each for each in listed if each.id == store._figures().id]
     assert (found.kind, found.depth, found.puts, found.dropped) == ("store", 10, 100, 90)
     assert 1000 * KIB < found.host_bytes < MIB
     store.clear()

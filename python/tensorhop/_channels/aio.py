@@ -116,15 +116,14 @@ async def retry(
     limit = asyncio.timeout(timeout)
     with _among_sleepers(channel, heap) as sleepers, contextlib.ExitStack() as stack:
         shown = None
+        operation = _native.Operation.PUT_ASYNC if turn == "put" else _native.Operation.GET_ASYNC
         try:
             async with limit, sleepers.turns[turn] if turn else contextlib.nullcontext():
                 while True:
                     sleepers.watch.arm(channel, id(channel))
                     with contextlib.suppress(queue.Empty, queue.Full):
                         return attempt()
-                    shown = shown or stack.enter_context(
-                        _native.Wait(f"{turn or 'get'}_async", channel)
-                    )
+                    shown = shown or stack.enter_context(_native.Wait(operation, channel))
                     if is_nearly_ready():
                         poll = min(poll * 1.2, LONGEST_SLEEP / 8)
                         await sleepers.sleep(poll)

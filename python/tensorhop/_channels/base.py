@@ -94,9 +94,9 @@ class Channel:
         if (figures := self._figures()) is None:
             return f"<{type(self).__name__} closed>"
         # The number is the one that `stats` and `top` show.
-        number, name, depth, puts = figures
-        title = f"{type(self).__name__} {number}" + ("" if name is None else f" {name!r}")
-        return f"<{title}: {self._summary(depth, puts)}>"
+        name = "" if figures.name is None else f" {figures.name!r}"
+        summary = self._summary(figures.depth, figures.puts)
+        return f"<{type(self).__name__} {figures.id}{name}: {summary}>"
 
     def __reduce__(self) -> Any:
         return _imports.load("_pickle.spawning").reduce_channel(self, vars(self))

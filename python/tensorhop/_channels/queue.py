@@ -83,11 +83,11 @@ class Queue(BaseQueue, Channel):
     @property
     def maxbytes(self) -> int:
         """The most bytes that its messages may come to; 0 is no limit."""
-        return self._bytes()[1]
+        return self._maxbytes()
 
     def full(self) -> bool:
         """Return whether the queue has `maxsize` messages, or `maxbytes` bytes."""
-        queued, maxbytes = self._bytes()
+        queued, maxbytes = self._bytes(), self._maxbytes()
         return 0 < maxbytes <= queued or super().full()
 
     def __iter__(self) -> Iterator[Any]:
@@ -99,7 +99,7 @@ class Queue(BaseQueue, Channel):
 
     def _summary(self, depth: int, puts: int) -> str:
         limit = f" of {maxsize}" if (maxsize := native_maxsize(self)) else ""
-        queued, maxbytes = self._bytes()
+        queued, maxbytes = self._bytes(), self._maxbytes()
         size = f", {queued:,} of {maxbytes:,} bytes" if maxbytes else ""
         return f"{depth}{limit} waiting{size}"
 

@@ -76,7 +76,7 @@ class Store(_native.Store, Channel, MutableMapping[Any, Any]):
     @property
     def maxbytes(self) -> int:
         """The most bytes that its values may come to; 0 is no limit."""
-        return self._bytes()[1]
+        return self._maxbytes()
 
     def items(self) -> ItemsView[Any, Any]:
         """Return a view of the keys and values. It skips a key that is removed before its turn."""
@@ -100,7 +100,7 @@ class Store(_native.Store, Channel, MutableMapping[Any, Any]):
         raise KeyError("the store is empty")
 
     def _summary(self, depth: int, puts: int) -> str:
-        used, maxbytes = self._bytes()
+        used, maxbytes = self._bytes(), self._maxbytes()
         limit = f" of {maxbytes:,}" if maxbytes else ""
         return f"{depth:,} values, {used:,}{limit} bytes"
 

@@ -61,7 +61,9 @@ def start(process: Any, standard: Callable[[Any], None]) -> None:
 def join(
     process: Any, standard: Callable[[Any, float | None], None], timeout: float | None
 ) -> None:
-    with _native.Wait("process", getattr(process._popen, "pid", None) or 0) as shown:
+    with _native.Wait(
+        _native.Operation.PROCESS, getattr(process._popen, "pid", None) or 0
+    ) as shown:
         standard(process, timeout)
         shown.time_out()
 

@@ -51,7 +51,7 @@ class Connection(connection.Connection):
         return _open(self, _take(self))
 
     def _send_bytes(self, buf: Any) -> None:
-        with _native.Wait("send", self._handle):
+        with _native.Wait(_native.Operation.SEND, self._handle):
             _send_bytes(self, buf)
 
     def _recv_bytes(self, maxsize: int | None = None) -> Any:
@@ -158,7 +158,8 @@ def wait(object_list: Iterable[Any], timeout: float | None = None) -> list[Any]:
     if timeout is not None and timeout <= 0:
         return _wait(objects, timeout)  # type: ignore[no-any-return]
     fd = objects[0]._handle if len(objects) == 1 and type(objects[0]) in _OURS else None
-    with _native.Wait(*(("select", len(objects)) if fd is None else ("recv", fd))) as shown:
+    operation = _native.Operation.SELECT if fd is None else _native.Operation.RECV
+    with _native.Wait(operation, len(objects) if fd is None else fd) as shown:
         ready: list[Any] = _wait(objects, timeout)
         if not ready:
             shown.time_out()

@@ -131,24 +131,24 @@ class Condition(standard.Condition):
     def wait(self, timeout: float | None = None) -> bool:
         lock, waiters = self._lock, self._waiters
         assert lock._semlock._is_mine(), "must acquire() condition before using wait()"
-        place, released, notified = _native.Place(), 0, False
+        slot, released, notified = _native.WaitSlot(), 0, False
         try:
-            waiters.enter(place)
+            waiters.enter(slot)
             try:
                 for _ in range(lock._semlock._count()):
                     released += 1
                     lock.release()
-                outcome = waiters.wait(place, timeout)
+                outcome = waiters.wait(slot, timeout)
             except BaseException:
                 # Before the wait for the lock, in which no notification must come here.
-                waiters.leave(place, False)
+                waiters.leave(slot, False)
                 raise
             finally:
                 for _ in range(released):
                     lock.acquire()
             notified = outcome
         finally:
-            waiters.leave(place, notified)
+            waiters.leave(slot, notified)
         return notified
 
     def notify(self, n: int = 1) -> None:
@@ -204,24 +204,24 @@ class Barrier(standard.Barrier):
         return self._rounds.waiting()
 
     def wait(self, timeout: float | None = None) -> int:
-        rounds, place = self._rounds, _native.Place()
+        rounds, slot = self._rounds, _native.WaitSlot()
         try:
             with self._cond:
-                index = rounds.arrive(place, self._parties)
+                index = rounds.arrive(slot, self._parties)
                 if index is None:
                     raise BrokenBarrierError
                 if index + 1 == self._parties:
                     self._release()
                     return index
-            has_passed = rounds.wait(place, self._timeout if timeout is None else timeout)
+            has_passed = rounds.wait(slot, self._timeout if timeout is None else timeout)
             if has_passed is None:
                 with self._cond:
-                    has_passed = rounds.give_up(place)
+                    has_passed = rounds.give_up(slot)
             if not has_passed:
                 raise BrokenBarrierError
             return index
         finally:
-            rounds.leave(place)
+            rounds.leave(slot)
 
     def _release(self) -> None:
         try:

@@ -11,7 +11,7 @@ use tensorhop::raw::{Dims, Stream, TypeTag, View};
 use tensorhop::{DType, Device, Tensor};
 
 use super::array::{Array, layout_of};
-use super::type_tags::{LARGE, needs_own_memory, note_built};
+use super::type_tags::{OWN_BLOCK_BYTES, needs_own_memory, note_built};
 use crate::runtime::cached::{Cached, intern};
 use crate::runtime::call::Call;
 
@@ -169,7 +169,7 @@ impl Buffers {
         const OWNING_BYTES: u64 = 1000;
         static PICKLE_BUFFER: Cached = Cached::new();
         let (py, layout) = (array.py(), &view.layout);
-        let is_large = layout.bytes() >= LARGE as u64;
+        let is_large = layout.bytes() >= OWN_BLOCK_BYTES as u64;
         if is_large && (!layout.is_contiguous() || view.type_tag.flags & TypeTag::READ_ONLY != 0) {
             return Ok(None);
         }

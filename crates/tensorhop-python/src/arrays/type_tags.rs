@@ -10,7 +10,7 @@ use tensorhop::raw::{Memory, TypeTag, View};
 pub const PRIVATE: u8 = 2;
 /// From this size on, bytes are worth a block of their own, and are used where they arrive. pickle,
 /// too, writes such bytes apart from its frames.
-pub const LARGE: usize = 64 << 10;
+pub const OWN_BLOCK_BYTES: usize = 64 << 10;
 /// Numbers from `tensorhop._frameworks`, for tensors of no particular framework.
 pub const UNSTATED: u8 = 0;
 pub const GENERIC: u8 = 6;
@@ -42,5 +42,5 @@ pub fn needs_own_memory(tensor: &Tensor) -> bool {
     let (memory, layout, type_tag, _) = tensor.parts();
     type_tag.flags & PRIVATE != 0
         && !tensor.is_shared()
-        && (layout.span() < LARGE as u64 || !memory.may_be_kept())
+        && (layout.span() < OWN_BLOCK_BYTES as u64 || !memory.may_be_kept())
 }

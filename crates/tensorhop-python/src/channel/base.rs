@@ -179,12 +179,30 @@ impl Channel {
         Ok(Self::held(this)?.channel()?.has_lasting_name())
     }
 
-    /// Its id, name, depth and number of puts, read with no lock. `None` once it is released.
-    fn _figures(&self) -> Option<(u32, Option<String>, u32, u64)> {
-        let inner = self.slot().clone()?;
-        let found = inner.channel().ok()?.describe().ok()?;
-        Some((found.id, found.name, found.depth, found.puts))
+    fn _bytes(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Ok(Self::held(this)?.channel()?.bytes())
     }
+
+    fn _maxbytes(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Ok(Self::held(this)?.channel()?.maxbytes())
+    }
+
+    /// `None` once it is released.
+    fn _figures(&self) -> Option<Figures> {
+        let inner = self.slot().clone()?;
+        let raw::ChannelCensus { id, name, depth, puts, .. } =
+            inner.channel().ok()?.describe().ok()?;
+        Some(Figures { id, name, depth, puts })
+    }
+}
+
+/// What a channel's `repr` shows. They are read with no lock.
+#[pyclass(frozen, get_all, module = "tensorhop._native")]
+pub struct Figures {
+    id: u32,
+    name: Option<String>,
+    depth: u32,
+    puts: u64,
 }
 
 /// Holds a lasting name of any kind, and what is in it.

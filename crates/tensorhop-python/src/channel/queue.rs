@@ -238,13 +238,7 @@ impl Queue {
     /// The most messages that the queue holds; 0 is no limit.
     #[getter]
     fn maxsize(this: &Bound<'_, Self>) -> PyResult<u32> {
-        Ok(kind!(Channel::held(this.as_super())?, Queue).maxsize())
-    }
-
-    /// What its messages count for, and the limit on that. Both are 0 if there is none.
-    fn _bytes(this: &Bound<'_, Self>) -> PyResult<(u64, u64)> {
-        let inner = Channel::held(this.as_super())?;
-        Ok((kind!(inner, Queue).bytes(), kind!(inner, Queue).maxbytes()))
+        Ok(kind!(Channel::held(this.as_super())?, Queue).channel.maxsize())
     }
 
     /// How many messages `overflow="drop_oldest"` has dropped, in all processes.

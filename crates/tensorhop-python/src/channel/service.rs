@@ -104,9 +104,17 @@ impl Service {
         self.last_pipe_bytes.load(Relaxed)
     }
 
-    /// How many calls wait for a server, and the limit on that.
-    fn _waiting(this: &Bound<'_, Self>) -> PyResult<(u32, u32)> {
+    /// How many calls wait for a server.
+    fn _waiting(this: &Bound<'_, Self>) -> PyResult<u32> {
         Ok(kind!(Channel::opened(this.as_super())?, Service).waiting())
+    }
+
+    fn _maxsize(this: &Bound<'_, Self>) -> PyResult<u32> {
+        Ok(kind!(Channel::opened(this.as_super())?, Service).channel.maxsize())
+    }
+
+    fn _is_full(this: &Bound<'_, Self>) -> PyResult<bool> {
+        Ok(kind!(Channel::opened(this.as_super())?, Service).is_full())
     }
 
     fn _tracker(this: &Bound<'_, Self>) -> PyResult<Tracker> {
@@ -140,9 +148,9 @@ impl Service {
         tries: Option<&Tries>,
     ) -> PyResult<Pending> {
         let mut call = Call::timed(this.py(), false, None)?;
-        let (waiting, maxsize) = Self::_waiting(this)?;
+        let is_full = Self::_is_full(this)?;
         // A wait for room in the service ends the wait for memory.
-        let so_far = |tries: &Tries| tries.lock().1.filter(|_| !(1..=waiting).contains(&maxsize));
+        let so_far = |tries: &Tries| tries.lock().1.filter(|_| !is_full);
         call.memory_wait = tries.map(|tries| so_far(tries).into());
         let as_full =
             |error| if let Error::Stalled = error { Error::Full(error.to_string()) } else { error };
@@ -192,7 +200,7 @@ fn result_of<'py>(
         Ending::Raised(mut account) => Err(PyErr::from_value(
             hooks(call.py)?.call_method1("remote_error", (decode(call, &mut account)?,))?,
         )),
-        Ending::Died(pid) => call.check(Err(pending.death(pid))),
+        Ending::Died => call.check(Err(pending.death())),
     }
 }
 
@@ -226,12 +234,17 @@ impl Pending {
         result_of(&call, &self.0, call.check(self.0.ending())?)
     }
 
-    /// The same, unopened; or the pid of its server, if that has died.
-    fn ending(&self, py: Python<'_>) -> PyResult<(Option<Delivery>, Option<u32>)> {
+    /// The same, unopened. `None` if its server has died.
+    fn reply(&self, py: Python<'_>) -> PyResult<Option<Delivery>> {
         Ok(match Call::new(py).check(self.0.ending())? {
-            Ending::Replied(reply) | Ending::Raised(reply) => (Some(Delivery(reply)), None),
-            Ending::Died(pid) => (None, Some(pid)),
+            Ending::Replied(reply) | Ending::Raised(reply) => Some(Delivery(reply)),
+            Ending::Died => None,
         })
+    }
+
+    #[getter]
+    fn server_pid(&self) -> u32 {
+        self.0.server_pid()
     }
 }
 

@@ -2,11 +2,30 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tensorhop::raw::{self, Operation, ShownWait};
+use tensorhop::raw::{self, ShownWait};
 
 use super::base::Channel;
+
+/// What Python code can wait in.
+#[pyclass(frozen, module = "tensorhop._native")]
+pub struct Operation(raw::Operation);
+
+#[pymethods]
+impl Operation {
+    #[classattr]
+    const GET_ASYNC: Self = Self(raw::Operation::AwaitGet);
+    #[classattr]
+    const PUT_ASYNC: Self = Self(raw::Operation::AwaitPut);
+    #[classattr]
+    const RECV: Self = Self(raw::Operation::Recv);
+    #[classattr]
+    const SEND: Self = Self(raw::Operation::Send);
+    #[classattr]
+    const SELECT: Self = Self(raw::Operation::Select);
+    #[classattr]
+    const PROCESS: Self = Self(raw::Operation::Process);
+}
 
 /// A context manager that shows a wait which happens outside the library.
 #[pyclass(module = "tensorhop._native")]
@@ -16,9 +35,8 @@ pub struct Wait(Option<ShownWait<Arc<raw::Heap>>>);
 impl Wait {
     /// `target` is a channel, or the number that the operation takes. A process with no heap shows nothing.
     #[new]
-    fn new(operation: &str, target: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let found = Operation::ALL.iter().find(|(_, name)| *name == operation);
-        let (operation, _) = *found.ok_or_else(|| PyValueError::new_err("unknown operation"))?;
+    fn new(operation: &Operation, target: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let operation = operation.0;
         Ok(Self(match target.cast::<Channel>() {
             Ok(channel) => Some(raw::show_wait_on(Channel::held(channel)?.hold(), operation)),
             Err(_) => {

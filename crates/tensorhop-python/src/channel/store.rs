@@ -108,11 +108,6 @@ impl Store {
         Channel::create(this.as_super(), Inner::Store, options, Naming::new(name, lasting), timeout)
     }
 
-    /// What its values count for, and the limit on that.
-    fn _bytes(this: &Bound<'_, Self>) -> PyResult<(u64, u64)> {
-        Self::run(this, |store, _| Ok(store.bytes()))
-    }
-
     fn __iter__(this: &Bound<'_, Self>) -> PyResult<StoreKeys> {
         let mut keys = StoreKeys {
             store: this.clone().unbind(),

@@ -13,7 +13,7 @@ use super::frameworks::{self, Handler};
 use super::segments::Segments;
 use crate::arrays::array::describe_bytes;
 use crate::arrays::policy::SendPolicy;
-use crate::arrays::type_tags::{self, LARGE, PRIVATE};
+use crate::arrays::type_tags::{self, OWN_BLOCK_BYTES, PRIVATE};
 use crate::runtime::call::{Call, hooks};
 use crate::torch::outgoing::TorchTensors;
 
@@ -115,7 +115,7 @@ impl<'py> Encoded<'py> {
             Token::None
         } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
             match self.text(object, Token::Bytes(bytes.as_bytes()), depth) {
-                Token::Bytes(bytes) if bytes.len() >= LARGE => {
+                Token::Bytes(bytes) if bytes.len() >= OWN_BLOCK_BYTES => {
                     let (view, owner) = describe_bytes(object)?;
                     self.views.push(view);
                     self.owners.push(owner);

@@ -11,7 +11,7 @@ use tensorhop::raw::Token;
 
 use super::encode::Encoded;
 use crate::arrays::array::describe_bytes;
-use crate::arrays::type_tags::LARGE;
+use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::runtime::cached::{Cached, intern};
 
 // pickle's opcodes.
@@ -62,7 +62,7 @@ impl<'py> Piece<'py> {
 
     /// Adds its first `len` bytes to a message.
     fn encode(&self, len: usize, encoded: &mut Encoded<'py>) -> PyResult<()> {
-        if let Some(bytes) = self.as_bytes().filter(|_| len < LARGE) {
+        if let Some(bytes) = self.as_bytes().filter(|_| len < OWN_BLOCK_BYTES) {
             Token::Bytes(&bytes[..len]).write(&mut encoded.body);
             return Ok(());
         }

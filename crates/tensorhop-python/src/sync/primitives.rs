@@ -13,26 +13,26 @@ use crate::runtime::call::Call;
 use crate::transport::tickets::{self, Heap};
 
 /// Where a thread waits on a condition or a barrier. It is made empty and then filled, so that an
-/// exception from a signal handler cannot come between taking a place and keeping it.
+/// exception from a signal handler cannot come between taking a slot and keeping it.
 #[pyclass(frozen, module = "tensorhop._native")]
 #[derive(Default)]
-pub struct Place(Mutex<Option<raw::Place>>);
+pub struct WaitSlot(Mutex<Option<raw::Place>>);
 
-impl Place {
-    fn replace(&self, place: Option<raw::Place>) -> Option<raw::Place> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(|it| it.into_inner()), place)
+impl WaitSlot {
+    fn replace(&self, slot: Option<raw::Place>) -> Option<raw::Place> {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(|it| it.into_inner()), slot)
     }
 
     fn lend<T>(&self, work: impl FnOnce(&raw::Place) -> PyResult<T>) -> PyResult<T> {
-        let place = self.replace(None).ok_or_else(|| PyValueError::new_err("it is not waiting"))?;
-        let outcome = work(&place);
-        self.replace(Some(place));
+        let slot = self.replace(None).ok_or_else(|| PyValueError::new_err("it is not waiting"))?;
+        let outcome = work(&slot);
+        self.replace(Some(slot));
         outcome
     }
 }
 
 #[pymethods]
-impl Place {
+impl WaitSlot {
     #[new]
     fn new() -> Self {
         Self::default()
@@ -76,19 +76,19 @@ travels_by_ticket! {
             Call::new(py).check(self.0.waiting())
         }
 
-        fn enter(&self, py: Python<'_>, place: &Place) -> PyResult<()> {
-            place.replace(Some(Call::new(py).run(|deadline| self.0.enter(deadline))?));
+        fn enter(&self, py: Python<'_>, slot: &WaitSlot) -> PyResult<()> {
+            slot.replace(Some(Call::new(py).run(|deadline| self.0.enter(deadline))?));
             Ok(())
         }
 
-        fn wait(&self, py: Python<'_>, place: &Place, timeout: Option<f64>) -> PyResult<bool> {
+        fn wait(&self, py: Python<'_>, slot: &WaitSlot, timeout: Option<f64>) -> PyResult<bool> {
             let call = Call::timed(py, true, timeout)?;
-            place.lend(|place| call.run(|deadline| self.0.wait(place, deadline)))
+            slot.lend(|slot| call.run(|deadline| self.0.wait(slot, deadline)))
         }
 
-        fn leave(&self, py: Python<'_>, place: &Place, has_returned: bool) -> PyResult<()> {
-            let Some(place) = place.replace(None) else { return Ok(()) };
-            Call::new(py).check(self.0.leave(place, has_returned))
+        fn leave(&self, py: Python<'_>, slot: &WaitSlot, has_returned: bool) -> PyResult<()> {
+            let Some(slot) = slot.replace(None) else { return Ok(()) };
+            Call::new(py).check(self.0.leave(slot, has_returned))
         }
 
         /// `count` may be any number, and a fraction of a waiter counts as one.
@@ -116,25 +116,25 @@ travels_by_ticket! {
             Call::new(py).check(self.0.is_broken())
         }
 
-        fn arrive(&self, py: Python<'_>, place: &Place, parties: f64) -> PyResult<Option<usize>> {
+        fn arrive(&self, py: Python<'_>, slot: &WaitSlot, parties: f64) -> PyResult<Option<usize>> {
             let arrival = Call::new(py).run(|deadline| self.0.arrive(parties as usize, deadline))?;
             let (taken, index) = arrival.unzip();
-            place.replace(taken);
+            slot.replace(taken);
             Ok(index)
         }
 
-        fn wait(&self, py: Python<'_>, place: &Place, limit: Option<f64>) -> PyResult<Option<bool>> {
+        fn wait(&self, py: Python<'_>, slot: &WaitSlot, limit: Option<f64>) -> PyResult<Option<bool>> {
             let call = Call::timed(py, true, limit)?;
-            place.lend(|place| call.run(|deadline| self.0.wait(place, deadline)))
+            slot.lend(|slot| call.run(|deadline| self.0.wait(slot, deadline)))
         }
 
-        fn give_up(&self, py: Python<'_>, place: &Place) -> PyResult<bool> {
-            place.lend(|place| Call::new(py).check(self.0.give_up(place)))
+        fn give_up(&self, py: Python<'_>, slot: &WaitSlot) -> PyResult<bool> {
+            slot.lend(|slot| Call::new(py).check(self.0.give_up(slot)))
         }
 
-        fn leave(&self, place: &Place) {
-            if let Some(place) = place.replace(None) {
-                self.0.leave(place);
+        fn leave(&self, slot: &WaitSlot) {
+            if let Some(slot) = slot.replace(None) {
+                self.0.leave(slot);
             }
         }
 

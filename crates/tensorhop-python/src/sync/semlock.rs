@@ -1,7 +1,7 @@
 //! What the drop-in's locks and semaphores are made of.
 //!
-//! The interpreter calls `acquire` and `release` directly, since PyO3's way into a method costs as
-//! much as the whole of the standard library's call.
+//! The interpreter calls `acquire` and `release` directly, since PyO3's way into a method makes an
+//! uncontended pair of them a third slower, and so slower than the standard library's.
 
 use std::ffi::{CStr, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};

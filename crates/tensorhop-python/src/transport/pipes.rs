@@ -14,7 +14,7 @@ use tensorhop::raw::{self, Deadline, Draft, Handoff, Operation};
 
 use super::tickets::Anchor;
 use super::wire::End;
-use crate::arrays::type_tags::LARGE;
+use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::codec::pieces::{HeapPickle, Pieces};
 use crate::codec::{decode, sending};
 use crate::runtime::call::Call;
@@ -33,7 +33,7 @@ const START_BYTES: usize = BEFORE_TICKET.len() + TICKET_BYTES + AFTER_TICKET.len
 pub fn write_pickle(fd: u32, pieces: &Bound<'_, PyList>, anchor: Option<&Anchor>) -> PyResult<()> {
     let (py, pieces) = (pieces.py(), Pieces::new(pieces)?);
     let (end, size) = (End::new(py, fd, Operation::Send), pieces.size());
-    let is_large = size > LARGE && Handoff::suits(end.fd(), size);
+    let is_large = size > OWN_BLOCK_BYTES && Handoff::suits(end.fd(), size);
     let Some(handoff) = (if is_large { begin_handoff(py, &pieces, anchor)? } else { None }) else {
         return end.write(Some(size), pieces.slices());
     };
@@ -73,7 +73,7 @@ pub fn read_message(py: Python<'_>, fd: u32, limit: Option<f64>) -> PyResult<Bou
     let len = end.length()?;
     if limit.is_some_and(|limit| len as f64 > limit) {
         return Ok(py.None().into_bound(py));
-    } else if len <= LARGE {
+    } else if len <= OWN_BLOCK_BYTES {
         return end.bytes(&[], len).map(Bound::into_any);
     }
     // One byte stays: the writer takes an empty pipe to mean that nobody will claim the message.

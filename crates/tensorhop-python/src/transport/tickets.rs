@@ -9,7 +9,7 @@ use tensorhop::Error;
 use tensorhop::raw::{self, Deadline, Draft, Hold, Keeper, Ticket};
 
 use crate::arrays::policy::SendPolicy;
-use crate::arrays::type_tags::LARGE;
+use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::codec::decode;
 use crate::codec::pieces::Pieces;
 use crate::codec::sending;
@@ -131,7 +131,7 @@ pub fn send_pickle<'py>(
     keeper: &Bound<'py, PyAny>,
 ) -> PyResult<Option<Bound<'py, PyBytes>>> {
     let (call, keeper, pieces) = (Call::new(pieces.py()), keeper_of(keeper)?, Pieces::new(pieces)?);
-    if pieces.size() <= LARGE || !home(call.py)?.0.can_spare(pieces.size() as u64) {
+    if pieces.size() <= OWN_BLOCK_BYTES || !home(call.py)?.0.can_spare(pieces.size() as u64) {
         return Ok(None);
     }
     // SAFETY: see `sending::send`.

@@ -174,6 +174,24 @@ impl Channel {
         &self.state().settings.0
     }
 
+    /// The most messages or calls that may wait. 0 is no limit.
+    #[inline]
+    pub fn maxsize(&self) -> u32 {
+        self.settings().maxsize.get()
+    }
+
+    /// 0 is no limit.
+    #[inline]
+    pub fn maxbytes(&self) -> u64 {
+        self.settings().maxbytes.get()
+    }
+
+    /// What its messages count for. A queue counts them only if it has a limit on that.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.state().counters.0.bytes.get()
+    }
+
     /// Calls `attempt` until it gives something, or the time is up.
     #[inline]
     pub(crate) fn wait<T>(

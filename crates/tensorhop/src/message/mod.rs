@@ -9,7 +9,6 @@ pub(crate) mod manifest;
 pub(crate) mod open;
 pub(crate) mod seal;
 pub(crate) mod value;
-pub(crate) mod value_frozen;
 
 use std::sync::Arc;
 

@@ -9,11 +9,9 @@ use zerocopy::IntoBytes;
 use super::dtype::{DType, Element};
 use super::layout::Layout;
 use super::memory::{Device, Memory};
-use super::share::{self, Pinning};
 use super::view::{TypeTag, View};
 use super::{access, copy};
 use crate::cuda::stream::Stream;
-use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 
 /// A tensor on the CPU or a CUDA device, whose bytes somebody else may be writing.
@@ -82,11 +80,6 @@ impl Tensor {
         let memory = Arc::new(Memory::zeroed(layout.span())?);
         let tensor = Self::new(memory, 0, T::DTYPE, layout, TypeTag::default())?;
         tensor.write(values).map(|()| tensor)
-    }
-
-    /// A contiguous tensor that travels by reference. Its values are whatever its memory held last.
-    pub fn shared(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        share::empty(&dims(shape), dtype, device, Pinning::No, &Deadline::after(None))
     }
 
     /// The size of each dimension.

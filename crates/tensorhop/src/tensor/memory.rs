@@ -40,13 +40,13 @@ pub(crate) enum Readers {
 
 /// Aligned as blocks are.
 #[repr(align(64))]
-struct Line(#[allow(dead_code)] [u8; 64]);
+struct Aligned(#[allow(dead_code)] [u8; 64]);
 
 enum Backing {
     /// This process's own, which may be nothing at all.
     Private(#[allow(dead_code)] Vec<u128>),
     /// A block's bytes, in the spare room of the vector.
-    CopiedOut(#[allow(dead_code)] Vec<Line>),
+    CopiedOut(#[allow(dead_code)] Vec<Aligned>),
     Received(#[allow(dead_code)] PrivateBlock),
     /// With what keeps the bytes under it.
     Overlaid(#[allow(dead_code)] Overlay, #[allow(dead_code)] Arc<dyn Any + Send + Sync>),
@@ -158,7 +158,7 @@ impl Memory {
         if bytes.end > heap.mapping.len() || len > 64 << 10 && len > heap.header().budget.get() {
             return Err(Error::Corrupt("a block is larger than the heap"));
         }
-        let mut lines = Vec::<Line>::new();
+        let mut lines = Vec::<Aligned>::new();
         lines.try_reserve_exact(len.div_ceil(64) as usize).map_err(|_| no_memory(len))?;
         let (target, source) =
             (lines.as_mut_ptr().cast::<u8>(), heap.mapping.address() + bytes.start as usize);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::dtype::DType;
-use super::handle::Tensor;
+use super::handle::{Tensor, dims};
 use super::layout::Layout;
 use super::memory::{Device, Memory};
 use super::plan::{Plan, Span};
@@ -239,4 +239,11 @@ pub fn pinned_twin(view: &View, deadline: &Deadline<'_>) -> Result<Option<Tensor
         )
     };
     is_alone.then(twin).transpose()
+}
+
+impl Tensor {
+    /// A contiguous tensor that travels by reference. Its values are whatever its memory held last.
+    pub fn shared(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        empty(&dims(shape), dtype, device, Pinning::No, &Deadline::after(None))
+    }
 }

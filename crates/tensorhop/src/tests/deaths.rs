@@ -180,10 +180,10 @@ fn putting_and_taking_under_a_limit_on_bytes() {
         });
         // Taking the lock undoes a step that was cut short.
         queue.size().unwrap();
-        let (counted, ids) = (queue.0.bytes(), drain(&queue));
+        let (counted, ids) = (queue.0.channel.bytes(), drain(&queue));
         let cut_short: [&[i64]; 3] = [&[1, 2, 3], &[2, 3], &[3, 4]];
         assert!(ids == [4] || !has_finished && cut_short.contains(&&*ids), "found {ids:?}");
-        assert_eq!((counted, queue.0.bytes()), (ids.iter().map(len_of).sum(), 0));
+        assert_eq!((counted, queue.0.channel.bytes()), (ids.iter().map(len_of).sum(), 0));
     });
 }
 

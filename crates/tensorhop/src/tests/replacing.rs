@@ -20,7 +20,9 @@ fn counts_during_put(limits: (u32, u64), before: &[usize], size: usize) -> Vec<(
     before.iter().copied().for_each(put);
     let (watched, (counts, seen)) = (ring.clone(), mpsc::channel());
     at_each_point(move || {
-        counts.send((watched.0.channel.state().messages.len.get(), watched.0.bytes())).unwrap()
+        counts
+            .send((watched.0.channel.state().messages.len.get(), watched.0.channel.bytes()))
+            .unwrap()
     });
     put(size);
     at_each_point(|| {});

@@ -59,7 +59,7 @@ fn outcome(service: &Service, call: Pending) -> Option<i64> {
         Ending::Replied(mut reply) => {
             Some(check(&Value::decode(&reply.open(&forever()).unwrap()).unwrap()))
         }
-        Ending::Died(_) => None,
+        Ending::Died => None,
         Ending::Raised(_) => panic!("it raised"),
     }
 }

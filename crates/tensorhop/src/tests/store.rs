@@ -87,7 +87,7 @@ fn keys_with_the_same_hash_are_told_apart() {
             }
             store.0.clear(&forever()).unwrap();
         }
-        assert_eq!(store.0.bytes().0, 0);
+        assert_eq!(store.0.channel.bytes(), 0);
     });
 }
 

@@ -21,7 +21,7 @@ fn kill_during(trial: &Trial, store: &Store, work: impl FnOnce(), states: &[&[(i
     let allowed = if has_finished { &states[states.len() - 1..] } else { states };
     assert!(allowed.contains(&&*found), "found {found:?}");
     store.0.clear(&forever()).unwrap();
-    assert_eq!(store.0.bytes().0, 0);
+    assert_eq!(store.0.channel.bytes(), 0);
     store.insert(9, &inline(9)).unwrap();
     assert_eq!(contents(store), BTreeMap::from([(9, 9)]));
 }

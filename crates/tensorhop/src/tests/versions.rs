@@ -10,7 +10,7 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0xe396_40b6_bcb2_8bc2)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x9128_3d54_2b51_4610)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
@@ -26,7 +26,7 @@ const ALSO_SHARED: &[(&str, &[&str])] = &[
     ("channel/store/layout.rs", &["const VACANT", "const VACATED", "enum Role", "impl Role"]),
     ("channel/store/search.rs", &["fn at", "fn probes"]),
     ("heap/usage.rs", &["const IS_FROZEN"]),
-    ("message/frozen/format.rs", &["const ALIGN", "impl Place", "impl Root"]),
+    ("message/frozen/format.rs", &["const ALIGN", "impl RecordStart", "impl Root"]),
     ("cuda/fence.rs", &["const FAILED"]),
     ("heap/alloc/extents.rs", &["fn class_of"]),
     ("heap/layout.rs", &["const MAGIC", "const HOLD_BITS", "const IS_MEMBER", "impl Taken"]),

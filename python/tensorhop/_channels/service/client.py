@@ -224,8 +224,7 @@ async def _begin_with_room(
     service: _native.Service, obj: object, tracker: _native.Tracker, timeout: float | None
 ) -> Any:
     def has_room() -> bool:
-        waiting, maxsize = service._waiting()
-        return not 0 < maxsize <= waiting
+        return not service._is_full()
 
     attempt = functools.partial(service._try_begin, obj, tracker, _native.Tries())
     try:
@@ -247,7 +246,7 @@ async def call_async(service: _native.Service, obj: object, timeout: float | Non
     follower.tasks += 1
     try:
         # With a limit, tasks take turns.
-        if not service._waiting()[1]:
+        if not service._maxsize():
             with contextlib.suppress(queue.Full):
                 pending = service._try_begin(obj, tracker)
         pending = pending or await _begin_with_room(service, obj, tracker, timeout)

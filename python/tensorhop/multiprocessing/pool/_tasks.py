@@ -51,7 +51,7 @@ class Tasks(_native.Service):
         self._set_origin("a pool's tasks")
 
     def qsize(self) -> int:
-        return self._waiting()[0]
+        return self._waiting()
 
     def empty(self) -> bool:
         return not self.qsize()
@@ -155,11 +155,13 @@ class Caller:
 
     def _answer(self, pending: _native.Pending, key: Any) -> Any:
         try:
-            delivery, pid = pending.ending()
+            delivery = pending.reply()
         except (OutOfMemoryError, ShutDown) as error:
             return *key, (False, without_frames(error))
         if delivery is None:
-            return self.orphans.append((key, pid or 0, time.monotonic() + _STATUS_SECONDS))
+            return self.orphans.append(
+                (key, pending.server_pid, time.monotonic() + _STATUS_SECONDS)
+            )
         return *key, self._open(delivery)
 
     def _open(self, answer: _native.Delivery) -> Any:

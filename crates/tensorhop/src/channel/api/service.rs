@@ -101,7 +101,7 @@ impl Service {
                     _ => Err(Error::Corrupt("a handler's failure is malformed")),
                 }
             }
-            Ending::Died(pid) => Err(call.death(pid)),
+            Ending::Died => Err(call.death()),
         }
     }
 

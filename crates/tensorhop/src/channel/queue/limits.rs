@@ -42,32 +42,17 @@ pub(super) fn full() -> Error {
 }
 
 impl Queue {
-    /// 0 is no limit.
-    pub fn maxsize(&self) -> u32 {
-        self.channel.settings().maxsize.get()
-    }
-
-    /// 0 is no limit.
-    pub fn maxbytes(&self) -> u64 {
-        self.channel.settings().maxbytes.get()
-    }
-
-    /// What its messages count for, if it has a limit on bytes.
-    pub fn bytes(&self) -> u64 {
-        self.channel.state().counters.0.bytes.get()
-    }
-
     /// Counts a message that the same step adds.
     #[inline]
     pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, message: u32) {
-        if self.maxbytes() != 0 {
-            self.count_beside(txn, self.bytes(), message);
+        if self.channel.maxbytes() != 0 {
+            self.count_beside(txn, self.channel.bytes(), message);
         }
     }
 
     /// The same if the others come to `bytes`. It is one store, since the count is read without the lock.
     pub(super) fn count_beside(&self, txn: &mut ListTxn<'_>, bytes: u64, message: u32) {
-        if self.maxbytes() != 0 {
+        if self.channel.maxbytes() != 0 {
             let bytes = bytes.saturating_add(bytes_of(self.channel.heap(), message));
             txn.set64(&self.channel.state().counters.0.bytes, bytes);
         }
@@ -75,15 +60,15 @@ impl Queue {
 
     fn bytes_without_oldest(&self, txn: &ListTxn<'_>) -> Result<u64> {
         // A damaged message spoils the count only until the queue is empty.
-        let oldest = txn.first()?.filter(|_| self.maxbytes() != 0 && self.depth() > 1);
+        let oldest = txn.first()?.filter(|_| self.channel.maxbytes() != 0 && self.depth() > 1);
         let size = oldest.map(|record| bytes_of(self.channel.heap(), record.block.get()));
-        Ok(size.map_or(0, |size| self.bytes().saturating_sub(size)))
+        Ok(size.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
     }
 
     /// [`ListTxn::remove_first`], with the count of bytes.
     #[inline]
     pub(super) fn remove_oldest(&self, txn: &mut ListTxn<'_>) -> Result<Removed> {
-        if self.maxbytes() != 0 {
+        if self.channel.maxbytes() != 0 {
             let left = self.bytes_without_oldest(txn)?;
             txn.set64(&self.channel.state().counters.0.bytes, left);
         }
@@ -101,22 +86,23 @@ impl Queue {
 
     #[inline]
     fn bytes_fit(&self, turn: &Turn) -> bool {
-        self.bytes_fit_beside(|| if self.depth() == 0 { 0 } else { self.bytes() }, turn)
+        self.bytes_fit_beside(|| if self.depth() == 0 { 0 } else { self.channel.bytes() }, turn)
     }
 
     #[inline]
     fn bytes_fit_beside(&self, queued: impl FnOnce() -> u64, turn: &Turn) -> bool {
-        if self.maxbytes() == 0 || turn.bytes.get() == 0 {
+        if self.channel.maxbytes() == 0 || turn.bytes.get() == 0 {
             return true;
         }
         let taken = queued().saturating_add(self.reserved_before(turn).unwrap_or(0));
-        taken == 0 || taken.saturating_add(turn.bytes.get()) <= self.maxbytes()
+        taken == 0 || taken.saturating_add(turn.bytes.get()) <= self.channel.maxbytes()
     }
 
     /// It is exact under the lock.
     #[inline]
     pub(super) fn fits(&self, turn: &Turn) -> bool {
-        (self.maxsize() == 0 || self.depth() < self.maxsize()) && self.bytes_fit(turn)
+        (self.channel.maxsize() == 0 || self.depth() < self.channel.maxsize())
+            && self.bytes_fit(turn)
     }
 
     /// If a message would fit in place of the oldest, the bytes of those that would stay.
@@ -126,7 +112,7 @@ impl Queue {
         turn: &Turn,
     ) -> Result<Option<u64>> {
         let bytes = self.bytes_without_oldest(txn)?;
-        let has_place = self.maxsize() == 0 || self.depth() <= self.maxsize();
+        let has_place = self.channel.maxsize() == 0 || self.depth() <= self.channel.maxsize();
         Ok((has_place && self.bytes_fit_beside(|| bytes, turn)).then_some(bytes))
     }
 
@@ -189,10 +175,10 @@ impl Queue {
     #[inline]
     pub(super) fn announce_room(&self, count: u32, left: u32) {
         let state = self.channel.state();
-        if self.maxsize() != 0 || self.maxbytes() != 0 {
+        if self.channel.maxsize() != 0 || self.channel.maxbytes() != 0 {
             // With a limit on bytes, nothing tells whose message fits now.
-            state.room.0.notify(if self.maxbytes() != 0 { u32::MAX } else { count });
-            if (left..left + count).contains(&(self.maxsize() / 2)) {
+            state.room.0.notify(if self.channel.maxbytes() != 0 { u32::MAX } else { count });
+            if (left..left + count).contains(&(self.channel.maxsize() / 2)) {
                 state.running_low.0.notify(1);
             }
         }
@@ -202,7 +188,7 @@ impl Queue {
     /// its streams are done with it, so it would otherwise escape the limit on bytes.
     pub(super) fn await_own_streams(&self, deadline: &Deadline<'_>) -> Result<()> {
         let mut backoff = Backoff::default();
-        while self.backlog.exceeds(self.maxbytes() / 4) && self.depth() != 0 {
+        while self.backlog.exceeds(self.channel.maxbytes() / 4) && self.depth() != 0 {
             if !backoff.sleep(deadline)? {
                 return Err(Error::Empty);
             }

@@ -79,7 +79,7 @@ impl Queue {
         }
         cuda::upkeep::during_call();
         heap.watch_if_large();
-        if self.maxbytes() != 0 {
+        if self.channel.maxbytes() != 0 {
             self.await_own_streams(deadline)?;
         }
         let mut taking = Taking { most, dead_sender: 0, taken: SmallVec::new() };
@@ -152,7 +152,7 @@ impl Queue {
             }
             let removed = self.remove_oldest(txn)?;
             let mut delivery = Delivery::new(txn.keep(removed)?, header, Audience::OneReceiver);
-            delivery.backlog = (self.maxbytes() != 0).then(|| self.backlog.clone());
+            delivery.backlog = (self.channel.maxbytes() != 0).then(|| self.backlog.clone());
             taking.taken.push(delivery);
             if txn.list.len.get() >= PREFETCH_FROM {
                 prefetch_next(self.channel.heap(), txn.list.first.get())?;

@@ -34,7 +34,7 @@ impl Queue {
         let options = SealOptions {
             snapshot: false,
             pinning,
-            admit: if self.maxbytes() != 0 { Some(&admit) } else { None },
+            admit: if self.channel.maxbytes() != 0 { Some(&admit) } else { None },
         };
         let sent = self.await_room(turn, deadline).and_then(|()| {
             // SAFETY: the caller's.

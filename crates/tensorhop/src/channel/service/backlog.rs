@@ -84,7 +84,7 @@ impl Backlog {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        (1..=self.waiting()).contains(&self.channel.settings().maxsize.get())
+        (1..=self.waiting()).contains(&self.channel.maxsize())
     }
 
     /// How many are serving now.
@@ -148,7 +148,7 @@ impl Backlog {
     /// Ends a change that took calls out.
     fn finish_taking(&self, txn: ListTxn<'_>, count: usize) {
         self.channel.finish(txn);
-        if count != 0 && self.channel.settings().maxsize.get() != 0 {
+        if count != 0 && self.channel.maxsize() != 0 {
             self.channel.state().room.0.notify(u32::MAX);
         }
     }

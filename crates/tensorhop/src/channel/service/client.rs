@@ -47,8 +47,8 @@ pub enum Ending {
     Replied(Delivery),
     /// With an account of its failure.
     Raised(Delivery),
-    /// Its server died, or stopped serving, and it has no retry left. This was its pid.
-    Died(u32),
+    /// Its server died, or stopped serving, and it has no retry left.
+    Died,
 }
 
 /// What is known of the service's servers, for one look at any number of calls.
@@ -251,9 +251,7 @@ impl Pending {
                  tensorhop.stats() for who holds it, or raise TENSORHOP_BUDGET"
                     .into(),
             )),
-            _ if body.deaths.get() > self.backlog.state().retries.get() => {
-                Ok(Ending::Died(body.takers_pid.get()))
-            }
+            _ if body.deaths.get() > self.backlog.state().retries.get() => Ok(Ending::Died),
             _ => Err(Error::NoReply(String::from(match body.takers_pid.get() {
                 _ if self.backlog.servers() == 0 => "no server is running: start one",
                 0 => "the servers were busy with other calls: wait longer, or start more",
@@ -262,8 +260,14 @@ impl Pending {
         }
     }
 
+    /// That of the server which has started it, or 0.
+    pub fn server_pid(&self) -> u32 {
+        self.body().map_or(0, |body| body.takers_pid.get())
+    }
+
     /// The error for [`Ending::Died`].
-    pub fn death(&self, pid: u32) -> Error {
+    pub fn death(&self) -> Error {
+        let pid = self.server_pid();
         let remedy = match self.backlog.state().retries.get() {
             0 => "It may have run in part. Call again, or make the service with retries.".into(),
             retries => {

@@ -72,9 +72,14 @@ impl Service {
         self.backlog.servers()
     }
 
-    /// How many calls wait for a server, and the limit on that.
-    pub fn waiting(&self) -> (u32, u32) {
-        (self.backlog.waiting(), self.channel.settings().maxsize.get())
+    /// How many calls wait for a server.
+    pub fn waiting(&self) -> u32 {
+        self.backlog.waiting()
+    }
+
+    /// Whether that is its `maxsize`.
+    pub fn is_full(&self) -> bool {
+        self.backlog.is_full()
     }
 
     /// Waits until there is room for a call. Do this before [`begin`](Self::begin), to copy nothing in vain.

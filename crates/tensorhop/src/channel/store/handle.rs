@@ -121,11 +121,6 @@ impl Store {
         Stored { pins: self.pins.clone(), entry: Arc::new(entry) }
     }
 
-    /// What its values count for, and the limit on that.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.channel.state().counters.0.bytes.get(), self.channel.settings().maxbytes.get())
-    }
-
     /// The number of values. It takes the lock if that is taken, to count no undone step.
     pub fn count(&self, deadline: &Deadline<'_>) -> Result<usize> {
         let state = self.channel.state();
@@ -227,7 +222,7 @@ impl Store {
     /// Fails unless a value of `size` can have room, in place of one of `replaced` bytes. Says whether
     /// others must go for that.
     fn check_room(&self, size: u64, replaced: u64) -> Result<bool> {
-        let (used, maxbytes) = self.bytes();
+        let (used, maxbytes) = (self.channel.bytes(), self.channel.maxbytes());
         if maxbytes == 0 || used.saturating_sub(replaced).saturating_add(size) <= maxbytes {
             return Ok(false);
         }
@@ -256,7 +251,8 @@ impl Store {
         deadline: &Deadline<'_>,
     ) -> Result<()> {
         const SLACK: u64 = 256 << 10;
-        let (heap, (used, maxbytes)) = (self.channel.heap(), self.bytes());
+        let (heap, used, maxbytes) =
+            (self.channel.heap(), self.channel.bytes(), self.channel.maxbytes());
         if layout::state(self.hold())?.evicts.get() == 0 || size > maxbytes {
             return Ok(());
         }
@@ -268,7 +264,7 @@ impl Store {
         loop {
             let mut change = Change::begin(self.hold(), deadline)?;
             let old = change.find(key)?;
-            let is_done = || self.bytes().0 <= kept.max(old.map_or(0, |old| old.bytes));
+            let is_done = || self.channel.bytes() <= kept.max(old.map_or(0, |old| old.bytes));
             for step in (0..BATCH).take_while(|_| !is_done()) {
                 change.evict(old, step < BATCH / 2)?;
             }

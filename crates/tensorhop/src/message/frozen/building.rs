@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::format::{ALIGN, MAX_ITEMS, MAX_SEGMENTS, Place, Root};
+use super::format::{ALIGN, MAX_ITEMS, MAX_SEGMENTS, RecordStart, Root};
 use super::reading::{Frozen, StoredKey, bytes};
 use crate::deadline::Deadline;
 use crate::error::{During, Error, Result};
@@ -88,7 +88,7 @@ pub struct Freezer {
     open: Option<Open>,
     /// The bytes of its own segments that are complete.
     total: u64,
-    places: Vec<Place>,
+    places: Vec<RecordStart>,
     words: Words,
     scratch: Vec<u8>,
 }
@@ -151,11 +151,11 @@ impl Freezer {
         Ok(self.open.as_mut().expect("it was just made"))
     }
 
-    fn append(&mut self, record: &[u8], deadline: &Deadline<'_>) -> Result<Place> {
+    fn append(&mut self, record: &[u8], deadline: &Deadline<'_>) -> Result<RecordStart> {
         let open = self.make_room(record.len(), deadline)?;
         write(&open.memory, open.used, record);
         open.used += record.len();
-        Ok(Place::new(open.number, open.used - record.len(), false))
+        Ok(RecordStart::new(open.number, open.used - record.len(), false))
     }
 
     /// Adds an item, whose tensors must be on the host. It has a key if this is a map.
@@ -210,7 +210,7 @@ impl Freezer {
         record: &mut Vec<u8>,
         draft: &Draft<'_>,
         deadline: &Deadline<'_>,
-    ) -> Result<Place> {
+    ) -> Result<RecordStart> {
         let (views, mut body, mut parts) = (draft.views, Vec::new(), vec![Part::Inline]);
         self.words.shorten(draft.body, &mut body)?;
         let (mut located, mut to_copy) = (Vec::new(), Vec::new());
@@ -259,12 +259,12 @@ impl Freezer {
         // SAFETY: the caller's. The targets are in the room that was just made.
         draft.sources.while_readable(&mut || unsafe { plan.execute(views, deadline) })?;
         open.used = data + size;
-        Ok(Place::new(open.number, start, true))
+        Ok(RecordStart::new(open.number, start, true))
     }
 
     /// The hash table of a map.
     fn slots(&self, root: &Root) -> Result<Vec<u32>> {
-        let key_at = |place: Place| {
+        let key_at = |place: RecordStart| {
             let segment = self.segments[place.segment()].as_ref().expect("all are closed");
             StoredKey::read(&mut Reader(&bytes(segment)[place.offset()..])).map(|stored| stored.key)
         };

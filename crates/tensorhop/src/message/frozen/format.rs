@@ -1,7 +1,7 @@
 //! A frozen container's bytes. They are written once, and lie in *segments*: shared tensors of bytes,
 //! which is why the container goes by reference wherever a shared tensor does.
 //!
-//! The first segment is the root: `[Root][a Place for each item][a Place for each word][slots]`. The
+//! The first segment is the root: `[Root][a RecordStart for each item][a RecordStart for each word][slots]`. The
 //! slots are a map's hash table, with linear probing; each is an item's number plus one, or 0. The
 //! other segments have the records, or belong to frozen containers that are inside items.
 //!
@@ -30,9 +30,9 @@ pub(super) struct Root {
 /// Where a record starts: `has_tensors << 63 | segment << 44 | offset`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Place(u64);
+pub(super) struct RecordStart(u64);
 
-impl Place {
+impl RecordStart {
     pub(super) fn new(segment: usize, offset: usize, has_tensors: bool) -> Self {
         Self(u64::from(has_tensors) << 63 | (segment as u64) << 44 | offset as u64)
     }
@@ -53,7 +53,7 @@ impl Place {
 impl Root {
     /// Where the place of an item is. The words' follow the items'.
     pub(super) fn place_at(&self, number: usize) -> usize {
-        size_of::<Self>() + size_of::<Place>() * number
+        size_of::<Self>() + size_of::<RecordStart>() * number
     }
 
     pub(super) fn slot_at(&self, slot: usize) -> usize {

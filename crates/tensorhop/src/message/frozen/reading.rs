@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use zerocopy::FromBytes;
 
-use super::format::{ALIGN, Place, Root};
+use super::format::{ALIGN, RecordStart, Root};
 use crate::error::{Error, Result};
 use crate::heap::layout::arena_of_block;
 use crate::heap::usage::Summary;
@@ -109,8 +109,8 @@ impl Frozen {
     }
 
     #[inline]
-    fn record(&self, number: usize) -> Result<(Place, Reader<'_>)> {
-        let place: Place = self.in_root(self.root.place_at(number))?;
+    fn record(&self, number: usize) -> Result<(RecordStart, Reader<'_>)> {
+        let place: RecordStart = self.in_root(self.root.place_at(number))?;
         let segment = self.segments.get(place.segment()).ok_or_else(malformed)?;
         Ok((place, Reader(bytes(&segment.memory).get(place.offset()..).ok_or_else(malformed)?)))
     }
