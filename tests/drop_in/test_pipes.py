@@ -192,4 +192,6 @@ def test_small_arrays_arrive_as_the_standard_pipe_brings_them():
     for array in small_arrays():
         writer.send([array, array])
         first, second = reader.recv()
-        assert first is second and look(first) == look(pickle.loads(pickle.dumps(array, 4)))
+        # From Python 3.14 on the default is 5, whose arrays may be read-only and own no memory.
+        standard = [pickle.loads(pickle.dumps(array, it)) for it in (4, pickle.DEFAULT_PROTOCOL)]
+        assert first is second and look(first) in map(look, standard)

@@ -91,7 +91,13 @@ def _ctype(typecode_or_type: Any) -> Any:
 
 def _new_value(ctype: Any) -> Any:
     """An instance whose bytes are zero, and whose `__init__` has not run."""
-    return _base.rebuild_ctype(ctype, BufferWrapper(ctypes.sizeof(ctype)), None)
+    try:
+        size = ctypes.sizeof(ctype)
+    except TypeError:
+        size = None
+    if size is None:
+        return _base._new_value(ctype)  # It raises, in the words of this Python.
+    return _base.rebuild_ctype(ctype, BufferWrapper(size), None)
 
 
 def _with_lock(raw: Any, lock: Any, ctx: Any) -> Any:
