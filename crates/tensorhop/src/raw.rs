@@ -34,7 +34,7 @@ pub use crate::message::open::{Contents, Delivery};
 pub use crate::message::seal::Draft;
 pub use crate::report::{log_reports, report, reports};
 pub use crate::stats::census::{
-    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, WaitCensus, census,
+    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, ServiceUsers, WaitCensus, census,
 };
 pub use crate::sync::barrier::Barrier;
 pub use crate::sync::condition::Condition;

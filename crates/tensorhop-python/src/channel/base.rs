@@ -23,11 +23,8 @@ pub enum Inner {
 impl Inner {
     pub fn hold(&self) -> &raw::Hold {
         match self {
-            Self::Queue(queue) => queue.channel.hold(),
-            Self::Latest(latest) => latest.0.hold(),
-            Self::Store(store) => store.channel.hold(),
-            Self::Service(service) => service.channel.hold(),
             Self::Event(event) => event.hold(),
+            other => other.channel().expect("only an event is no channel").hold(),
         }
     }
 
@@ -41,6 +38,9 @@ impl Inner {
         }
     }
 }
+
+/// The arguments of a subclass's `__init__`, which its `__new__` is given too.
+pub type Unused<'py> = Bound<'py, PyAny>;
 
 /// A handle that is bound to its channel after it is made, as subclasses and pickle need.
 #[pyclass(frozen, subclass, weakref, module = "tensorhop._native")]
@@ -143,11 +143,8 @@ impl Channel {
 
     /// A bare handle that keeps the channel, and its name.
     fn _twin(this: &Bound<'_, Self>) -> PyResult<Self> {
-        Ok(Self {
-            kind: this.get().kind,
-            inner: Some(Self::held(this)?).into(),
-            is_closed: false.into(),
-        })
+        let inner = Some(Self::held(this)?).into();
+        Ok(Self { kind: this.get().kind, inner, is_closed: false.into() })
     }
 
     /// Undoes a `_close` that did not release.

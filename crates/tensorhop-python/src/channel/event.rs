@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use tensorhop::raw;
 
-use super::base::{Channel, Inner, kind};
+use super::base::{Channel, Inner, Unused, kind};
 use crate::runtime::call::Call;
 
 #[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
@@ -13,10 +13,7 @@ pub struct Event;
 impl Event {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(None).add_subclass(Self)
     }
 

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use tensorhop::raw::{ChannelKind, Naming};
 
-use super::base::{Channel, Inner, kind};
+use super::base::{Channel, Inner, Unused, kind};
 use crate::arrays::policy::SendPolicy;
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
@@ -16,10 +16,7 @@ pub struct Latest;
 impl Latest {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(Some(ChannelKind::Latest)).add_subclass(Self)
     }
 

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 use tensorhop::raw::{self, ChannelKind, Failure, Naming, QueueOptions, Turn};
 
-use super::base::{Channel, Inner, kind};
+use super::base::{Channel, Inner, Unused, kind};
 use crate::arrays::policy::{ByValue, SendPolicy};
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
@@ -86,8 +86,8 @@ impl Queue {
             }
             () if error.is_instance_of::<PyException>(call.py) => match () {
                 () if is_from_a_handler(call.py, error) => Failure::Interruption { tolerated: 3 },
-                () if call.last_error_is_transient.get() => Failure::Passing,
-                () => Failure::Lasting,
+                () if call.last_error_is_transient.get() => Failure::Transient,
+                () => Failure::Permanent,
             },
             () => Failure::Interruption { tolerated: 1 },
         };
@@ -117,10 +117,7 @@ impl Queue {
 impl Queue {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(Some(ChannelKind::Queue)).add_subclass(Self::default())
     }
 

@@ -11,7 +11,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use tensorhop::Error;
 use tensorhop::raw::{self, ChannelKind, Draft, Ending, Naming, ServiceOptions, View};
 
-use super::base::{Channel, Inner, kind};
+use super::base::{Channel, Inner, Unused, kind};
 use super::queue::Tries;
 use crate::arrays::policy::{ByValue, SendPolicy};
 use crate::codec::decode::{self, decode};
@@ -64,10 +64,7 @@ impl Service {
 impl Service {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         let this = Self { policy: SendPolicy::DEFAULT.into(), last_pipe_bytes: 0.into() };
         Channel::unbound(Some(ChannelKind::Service)).add_subclass(this)
     }

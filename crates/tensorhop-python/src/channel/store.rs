@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use tensorhop::Error;
 use tensorhop::raw::{self, ChannelKind, Listing, Naming, Reader, StoreOptions, Stored};
 
-use super::base::{Channel, Inner, kind};
+use super::base::{Channel, Inner, Unused, kind};
 use crate::arrays::policy::SendPolicy;
 use crate::codec::decode;
 use crate::codec::keys::{self, Key};
@@ -88,10 +88,7 @@ impl Store {
 impl Store {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(
-        _args: &Bound<'_, PyAny>,
-        _kwargs: Option<&Bound<'_, PyAny>>,
-    ) -> PyClassInitializer<Self> {
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(Some(ChannelKind::Store)).add_subclass(Self)
     }
 
@@ -120,8 +117,10 @@ impl Store {
 
     /// The key that is next to be evicted, or `None`, which is no key.
     fn _first_key<'py>(this: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let bytes = Self::run(this, raw::Store::first_key)?;
-        bytes.map(|bytes| keys::read(&Call::new(this.py()), &mut Reader(&bytes), 0)).transpose()
+        let bytes = Self::run(this, |store, it| store.next_keys(&mut Listing::default(), 1, it))?;
+        (!bytes.is_empty())
+            .then(|| keys::read(&Call::new(this.py()), &mut Reader(&bytes), 0))
+            .transpose()
     }
 
     /// Removes a value once it has been opened, and returns it. Only one of several callers gets it.

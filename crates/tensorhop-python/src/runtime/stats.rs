@@ -42,7 +42,7 @@ fn heap(py: Python<'_>, heap: HeapCensus) -> PyResult<Record<'_>> {
             maxsize: it.maxsize, puts: it.puts, dropped: it.dropped, host_bytes: it.held.host,
             device_bytes: it.held.device, maxbytes: it.maxbytes,
             belongs_to: Some(it.origin).filter(|origin| !origin.is_empty()))?;
-        if let Some([callers, servers, running]) = it.attendance {
+        if let Some(raw::ServiceUsers { callers, servers, running }) = it.users {
             let users = record!(py; callers: callers, servers: servers, running: running)?;
             channel.update(users.as_mapping())?;
         }

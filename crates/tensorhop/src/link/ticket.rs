@@ -33,7 +33,7 @@ pub struct Ticket {
     secret: u64,
 }
 
-/// What an unredeemed ticket lasts as long as.
+/// What keeps a ticket valid until it is redeemed.
 #[derive(Clone, Copy)]
 pub enum Keeper<'a> {
     /// This process.
@@ -146,7 +146,7 @@ impl Ticket {
         self.begin(heap, deadline).map(|begun| begun.is_some())
     }
 
-    /// What announces that it was claimed in a handoff.
+    /// The signal that a handoff's reader raises when it has claimed the ticket.
     pub(super) fn claims<'a>(&self, heap: &'a Heap) -> &'a Signal {
         let claims = &heap.header().claims;
         &claims[self.record as usize % claims.len()]

@@ -42,7 +42,7 @@ struct Origin {
     fence_page: u64,
 }
 
-/// The heaps that this process serves to strangers who hold one of its tickets, each with its id
+/// The heaps that this process offers to unrelated processes with one of its tickets, each with its id
 /// and this process's serial.
 static OFFERS: PerProcess<Mutex<Vec<(u64, u32, Offer)>>> = PerProcess::new();
 
@@ -50,7 +50,7 @@ fn offer(heap: &Arc<Heap>) -> Result<()> {
     let (id, serial, mut offers) = (heap.id(), heap.serial()?, sys::lock(OFFERS.get()));
     if !offers.iter().any(|offer| (offer.0, offer.1) == (id, serial)) {
         offers.retain(|offer| joined::find(offer.0).is_some());
-        // The family needs no offer, so the ticket is still of use without one. An abstract name
+        // Its relatives have the heap already, so the ticket is still of use if this fails. An abstract name
         // never waits.
         let name = Name::Member { heap: id, serial };
         let made = Offer::new(&name, false, (heap, BlockId(0)), &Deadline::immediate())

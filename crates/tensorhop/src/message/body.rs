@@ -1,6 +1,7 @@
 //! A message's body: one value, as a tag byte and its content.
 //!
-//! Numbers take seven bits to a byte, the lowest first, and the smallest lie in the tag itself. Containers give their length, and their items follow. A tensor is its index in the message's
+//! Numbers take seven bits to a byte, the lowest first, and the smallest lie in the tag itself.
+//! Containers give their length, and their items follow. A tensor is its index in the message's
 //! table, and text that occurs again refers to its first occurrence. Whatever this cannot say
 //! travels as one pickle, which only Python reads.
 

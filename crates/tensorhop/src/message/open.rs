@@ -46,7 +46,7 @@ pub(crate) enum Audience {
     Everybody,
 }
 
-/// What a message says.
+/// An opened message's tensors and body.
 pub struct Contents {
     /// In the order of the sender's views.
     pub tensors: SmallVec<[Tensor; 1]>,

@@ -1,5 +1,5 @@
-//! Who holds how much. A census takes no lock and writes nothing, so it cannot stall a program,
-//! and its figures may be a moment out of step with one another.
+//! A heap's processes and channels, as `stats` and `top` list them. A census takes no lock and writes
+//! nothing, so it cannot stall a program, and its figures may be a moment out of step with one another.
 #![allow(missing_docs)]
 
 use std::collections::{BTreeMap, HashSet};
@@ -57,12 +57,19 @@ pub struct EndingCensus {
 }
 
 #[derive(Debug)]
+pub struct ServiceUsers {
+    pub callers: usize,
+    pub servers: usize,
+    /// The calls that those are running.
+    pub running: u64,
+}
+
+#[derive(Debug, Default)]
 pub struct ChannelCensus {
     pub id: u32,
     /// A [`ChannelKind::name`], or "frozen".
     pub kind: &'static str,
-    /// For a service: its callers, its servers, and the calls that those are running.
-    pub attendance: Option<[u64; 3]>,
+    pub users: Option<ServiceUsers>,
     pub name: Option<String>,
     /// What it belongs to, if its maker said.
     pub origin: String,
@@ -135,10 +142,11 @@ impl ChannelCensus {
         let kind = ChannelKind::of(block.kind())?;
         let roster =
             tables.body::<ServiceState>(block).ok().filter(|_| kind == ChannelKind::Service);
-        let attendance = roster.map(|ServiceState { roster, .. }| {
+        let users = roster.map(|ServiceState { roster, .. }| {
             let servers = || roster.servers.taken(tables);
             let running = servers().map(|slot| u64::from(slot.calls.get())).sum();
-            [roster.callers.taken(tables).count() as u64, servers().count() as u64, running]
+            let callers = roster.callers.taken(tables).count();
+            ServiceUsers { callers, servers: servers().count(), running }
         });
         let (depth, puts) = match kind {
             ChannelKind::Store => (counters.values.get(), counters.puts.get()),
@@ -147,7 +155,7 @@ impl ChannelCensus {
         Ok(Self {
             id: short_id(id),
             kind: kind.name(),
-            attendance,
+            users,
             name: label.name(),
             origin: U64::load_text(origin),
             depth,
@@ -164,15 +172,9 @@ impl ChannelCensus {
         Summary::of(block).map(|(items, bytes)| Self {
             id: short_id(index),
             kind: "frozen",
-            attendance: None,
-            name: None,
-            origin: String::new(),
             depth: items,
-            maxsize: 0,
-            maxbytes: 0,
-            puts: 0,
-            dropped: 0,
             held: Held { host: bytes, device: 0 },
+            ..Self::default()
         })
     }
 }

@@ -292,7 +292,7 @@ fn changing_a_queue_whose_descriptor_is_polled() {
             queue.put(&inline(1), None).unwrap();
             let (taken, fail) =
                 (queue.0.take(1, &forever()).unwrap(), |_: &mut _| Err::<(), _>(()));
-            assert!(queue.0.open_all(taken, fail, |()| Failure::Passing).is_err());
+            assert!(queue.0.open_all(taken, fail, |()| Failure::Transient).is_err());
             queue.get(None).unwrap();
         });
         // Before any survivor has touched the queue, as for a reader that sleeps in `poll`.

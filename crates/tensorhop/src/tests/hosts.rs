@@ -85,7 +85,7 @@ fn a_message_is_put_back_without_waiting_for_a_stopped_process() {
         let taken = queue.0.take(1, &forever()).unwrap();
         let owner = stopped_lock_owner(&[&queue.0.channel]);
         let opened =
-            queue.0.open_all(taken, |_| Err::<(), _>(Error::Stalled), |_| Failure::Passing);
+            queue.0.open_all(taken, |_| Err::<(), _>(Error::Stalled), |_| Failure::Transient);
         assert!(matches!(opened, Err(Error::Stalled)));
         assert!(!owner.signal(Signal::KILL).finished());
         assert_eq!(check(&queue.get(Some(LONG)).unwrap()), 1);

@@ -53,7 +53,7 @@ fn a_message_that_cannot_be_put_back_is_reported() {
         let taken = queue.0.take(1, &forever()).unwrap();
         home().arenas().for_each(|(_, arena)| arena.spare_hold.init(u32::MAX));
         let opened =
-            queue.0.open_all(taken, |_| Err::<(), _>(Error::Interrupted), |_| Failure::Passing);
+            queue.0.open_all(taken, |_| Err::<(), _>(Error::Interrupted), |_| Failure::Transient);
         assert!(matches!(opened, Err(Error::Interrupted)) && is_reported("could not be put back"));
     });
 }

@@ -1,7 +1,12 @@
 //! What the builders of all channels have in common.
 
 use crate::channel::open::Naming;
+use crate::deadline::Deadline;
 use crate::error::Result;
+
+pub(super) fn forever() -> Deadline<'static> {
+    Deadline::after(None)
+}
 
 /// The options of one kind of channel.
 pub trait Build {

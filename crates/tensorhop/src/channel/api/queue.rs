@@ -98,7 +98,8 @@ impl Queue {
     fn take(&self, most: usize, timeout: Option<Duration>) -> Result<SmallVec<[Value; 1]>> {
         let deadline = Deadline::after(timeout);
         let taken = self.0.take(most, &deadline)?;
-        let judge = |e: &Error| if e.is_transient() { Failure::Passing } else { Failure::Lasting };
+        let judge =
+            |e: &Error| if e.is_transient() { Failure::Transient } else { Failure::Permanent };
         self.0.open_all(taken, |delivery| Value::decode(&delivery.open(&deadline)?), judge)
     }
 

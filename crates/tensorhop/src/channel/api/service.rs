@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::builder::{Build, Builder};
+use super::builder::{Build, Builder, forever};
 use crate::channel::open::{Naming, Open};
 use crate::channel::service::client::Ending;
 use crate::channel::service::handle::{self, ServiceOptions, as_timeout};
@@ -39,12 +39,8 @@ impl Build for ServiceOptions {
     type Channel = Service;
 
     fn build(self, naming: Naming<'_>) -> Result<Service> {
-        handle::Service::create(self, naming, &Deadline::after(None)).map(Service)
+        handle::Service::create(self, naming, &forever()).map(Service)
     }
-}
-
-fn forever() -> Deadline<'static> {
-    Deadline::after(None)
 }
 
 impl ServiceBuilder {

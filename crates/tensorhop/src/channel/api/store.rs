@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::builder::{Build, Builder};
+use super::builder::{Build, Builder, forever};
 use crate::channel::open::{Naming, Open};
 use crate::channel::store::handle::{self, Listing, StoreOptions, Stored};
 use crate::deadline::Deadline;
@@ -35,12 +35,8 @@ impl Build for StoreOptions {
     type Channel = Store;
 
     fn build(self, naming: Naming<'_>) -> Result<Store> {
-        handle::Store::create(self, naming, &Deadline::after(None)).map(Store)
+        handle::Store::create(self, naming, &forever()).map(Store)
     }
-}
-
-fn forever() -> Deadline<'static> {
-    Deadline::after(None)
 }
 
 fn read(stored: &Stored) -> Result<Value> {

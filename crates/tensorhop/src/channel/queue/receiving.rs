@@ -18,7 +18,7 @@ use crate::message::open::{self, Audience, Delivery};
 use crate::report::OrReport;
 use crate::sys;
 
-/// From this many messages on, a receiver is behind.
+/// With this many messages waiting, a receiver prefetches the next ones.
 const PREFETCH_FROM: u32 = 4;
 
 /// Messages that were taken, oldest first.
@@ -27,9 +27,9 @@ pub type Deliveries = SmallVec<[Delivery; 1]>;
 /// Why a message did not open.
 pub enum Failure {
     /// It never will.
-    Lasting,
+    Permanent,
     /// It may once there is memory again.
-    Passing,
+    Transient,
     /// The program was told to stop. A signal may have done that, or else the message itself will do
     /// it every time. So it goes back to the queue, but only this often.
     Interruption {
@@ -186,8 +186,8 @@ impl Queue {
                     taken.remove(failed);
                 }
             }
-            Failure::Lasting if failed == 0 => drop(taken.remove(0)),
-            Failure::Lasting | Failure::Passing => drop(taken.drain(..failed)),
+            Failure::Permanent if failed == 0 => drop(taken.remove(0)),
+            Failure::Permanent | Failure::Transient => drop(taken.drain(..failed)),
         }
         self.restore(taken);
         if values.is_empty() { Err(error) } else { Ok(values) }

@@ -27,7 +27,7 @@ const HELD_BACK_MS: u64 = 50;
 /// What a server has found in the list.
 #[derive(PartialEq)]
 pub(super) enum Taken {
-    /// It may take more.
+    /// The list is empty, or the lock has been held for long enough.
     MayTakeMore,
     /// Its batch is complete, or else the service is shut down and empty.
     BatchComplete,
@@ -35,7 +35,8 @@ pub(super) enum Taken {
     BatchNotFull(Duration),
 }
 
-/// What a handle, its calls and its servers have in common. It has no name, which goes with the handle.
+/// A process's access to the waiting calls, which a handle, its calls and its servers share. It does
+/// not keep the service's name, which ends with the handle.
 pub(super) struct Backlog {
     pub(super) channel: Channel,
     pub(super) reply_waiter: Waiter,

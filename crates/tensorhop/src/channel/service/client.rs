@@ -25,7 +25,7 @@ use crate::sys;
 use crate::tensor::share::Pinning;
 use crate::waiting::Target;
 
-/// How often a caller looks whether its server lives.
+/// How often a caller checks that its server is alive.
 pub const WATCH_PERIOD: Duration = Duration::from_millis(25);
 /// After a shutdown, a call waits this long for a server to come and drain the service.
 const DRAIN_GRACE_MS: u64 = 1000;
@@ -45,13 +45,13 @@ pub struct Pending {
 pub enum Ending {
     /// With the handler's result.
     Replied(Delivery),
-    /// With an account of its failure.
+    /// With a description of its exception.
     Raised(Delivery),
     /// Its server died, or stopped serving, and it has no retry left.
     Died,
 }
 
-/// What is known of the service's servers, for one look at any number of calls.
+/// Remembers which servers are alive, while any number of calls are checked.
 #[derive(Default)]
 pub(super) struct ServerLiveness {
     liveness: Liveness,
@@ -146,8 +146,8 @@ impl Pending {
         self.call.attached(place)?.map_or(Ok(None), |_| self.call.take_attached(place))
     }
 
-    /// Does what a server's death or a shutdown calls for. Without `servers`, it makes no system
-    /// call, and so sees only a server that has said that it left.
+    /// Retries or ends the call if its server is gone, or the service is shut down. Without `servers`
+    /// it makes no system call, and so notices only a server that has left in good order.
     #[inline]
     pub(super) fn check_server(
         &self,

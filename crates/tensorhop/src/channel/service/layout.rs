@@ -27,7 +27,7 @@ pub(super) const CALL: Kind = Kind::new(26, IS_PAYLOAD | OWNS_ATTACHMENTS);
 /// The places of a call's attachments.
 pub(super) const REQUEST: u32 = 0;
 pub(super) const REPLY: u32 = 1;
-/// A taker that has stopped serving, though its process may live.
+/// In `taker`: the server has stopped serving, though its process may be alive.
 pub(super) const HAS_LEFT: u64 = u64::MAX;
 
 #[repr(C)]

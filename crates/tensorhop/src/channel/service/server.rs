@@ -24,13 +24,13 @@ use crate::sys;
 use crate::sys::beacon::Beacon;
 use crate::tensor::memory::Device;
 
-/// The caller of a call as new as this is not asked after: no process dies that quickly.
+/// For a call as new as this, skip checking that its caller is alive: no process dies that quickly.
 const FRESH_MICROS: u64 = 20;
 
 /// A call that this server has started.
 struct Started {
     call: Hold,
-    /// Once it has been looked at.
+    /// Set when it is first opened.
     request: Option<Delivery>,
     /// How it is to end.
     ending: Phase,

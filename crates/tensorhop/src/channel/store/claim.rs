@@ -17,7 +17,7 @@ use crate::heap::members::status::Operation;
 use crate::sys::fault_point;
 use crate::waiting::Sleeper;
 
-/// How often a waiter looks whether the maker lives.
+/// How often a waiter checks that the maker is alive.
 const PERIOD: Duration = Duration::from_millis(40);
 
 /// The right to make a key's value, until this is dropped.

@@ -178,13 +178,6 @@ impl Store {
         Ok(keys)
     }
 
-    /// The key whose value is next to be evicted.
-    pub fn first_key(&self, deadline: &Deadline<'_>) -> Result<Option<Vec<u8>>> {
-        let change = Change::begin(self.hold(), deadline)?;
-        let first = change.values().next();
-        first.map(|record| Ok(change.entry(record?)?.key.to_vec())).transpose()
-    }
-
     /// Removes a key's value, unless `only` is given and it is another. Says whether it did.
     pub fn remove(
         &self,

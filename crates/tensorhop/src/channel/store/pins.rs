@@ -184,7 +184,7 @@ impl Inner {
     }
 }
 
-/// What a look at the table without the lock has shown.
+/// The result of searching the table without the lock.
 enum Lookup {
     Nothing,
     Pinned(Kept),

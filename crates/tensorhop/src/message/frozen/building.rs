@@ -137,7 +137,7 @@ impl Freezer {
         Ok(())
     }
 
-    /// Sees to it that the open segment has room for `need` bytes. Segments grow with the container, so
+    /// Ensures that the open segment has room for `need` bytes. Segments grow with the container, so
     /// that they are few, and the last one's spare room is small beside the whole.
     fn make_room(&mut self, need: usize, deadline: &Deadline<'_>) -> Result<&mut Open> {
         if self.open.as_ref().is_none_or(|open| open.used + need > open.memory.size() as usize) {

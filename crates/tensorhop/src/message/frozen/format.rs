@@ -1,7 +1,7 @@
 //! A frozen container's bytes. They are written once, and lie in *segments*: shared tensors of bytes,
 //! which is why the container goes by reference wherever a shared tensor does.
 //!
-//! The first segment is the root: `[Root][a RecordStart for each item][a RecordStart for each word][slots]`. The
+//! The first segment is the root: `[Root][the start of each item][the start of each word][slots]`. The
 //! slots are a map's hash table, with linear probing; each is an item's number plus one, or 0. The
 //! other segments have the records, or belong to frozen containers that are inside items.
 //!
@@ -51,7 +51,7 @@ impl RecordStart {
 }
 
 impl Root {
-    /// Where the place of an item is. The words' follow the items'.
+    /// Where an item's `RecordStart` is. Those of the words follow those of the items.
     pub(super) fn place_at(&self, number: usize) -> usize {
         size_of::<Self>() + size_of::<RecordStart>() * number
     }

@@ -25,7 +25,7 @@ pub struct Frozen {
     root: Root,
 }
 
-/// What an item says.
+/// An item's contents.
 pub enum Item<'a> {
     /// A body, and whatever follows it.
     Plain(Reader<'a>),
