@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_PATIENCE_SECONDS = 2
+_LOCK_TIMEOUT_SECONDS = 2
 # A child that is forked during another thread's import would wait for that import for ever.
 _importing = threading.RLock()
 os.register_at_fork(
@@ -32,7 +32,7 @@ def import_safely(name: str) -> ModuleType:
     try:
         if name not in sys.modules:
             # In one call, so that no signal handler raises between taking the lock and noting that.
-            outcome.extend(map(_importing.acquire, [True], [_PATIENCE_SECONDS]))
+            outcome.extend(map(_importing.acquire, [True], [_LOCK_TIMEOUT_SECONDS]))
         return importlib.import_module(name)
     finally:
         if outcome and outcome[0]:

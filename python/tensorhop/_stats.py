@@ -1,5 +1,7 @@
 """Who holds how much shared memory, and who waits on what."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from . import _native
@@ -93,14 +95,12 @@ def waiting_of(process: dict[str, Any]) -> Waiting | None:
     return None
 
 
-def _pick(cls: Any, record: dict[str, Any], **others: object) -> Any:
-    return cls._make(map((record | others).__getitem__, cls._fields))
+def _picker(cls: Any) -> Callable[[dict[str, Any]], Any]:
+    fields_of = operator.itemgetter(*cls._fields)
+    return lambda record: tuple.__new__(cls, fields_of(record))
 
 
-def _heap_stats(heap: dict[str, Any]) -> Any:
-    processes = (_pick(ProcessStats, each, waiting=waiting_of(each)) for each in heap["processes"])
-    channels = (_pick(ChannelStats, each) for each in heap["channels"])
-    return _pick(HeapStats, heap, processes=tuple(processes), channels=tuple(channels))
+_to_process, _to_channel, _to_heap = map(_picker, (ProcessStats, ChannelStats, HeapStats))
 
 
 def stats() -> Stats:
@@ -108,6 +108,12 @@ def stats() -> Stats:
 
     It first gives back what can be, such as the memory of dead processes.
     """
-    heaps = _native.census(False)
-    table_bytes = sum(heap["table_bytes"] for heap in heaps)
-    return Stats(tuple(map(_heap_stats, heaps)), tuple(_native.reports()), table_bytes)
+    heaps, table_bytes = [], 0
+    for heap in _native.census(False):
+        for process in heap["processes"]:
+            process["waiting"] = waiting_of(process)
+        heap["processes"] = tuple(map(_to_process, heap["processes"]))
+        heap["channels"] = tuple(map(_to_channel, heap["channels"]))
+        heaps.append(_to_heap(heap))
+        table_bytes += heap["table_bytes"]
+    return Stats(tuple(heaps), tuple(_native.reports()), table_bytes)

@@ -28,15 +28,15 @@ class _Listener:
     def __init__(self, heap: _native.Heap) -> None:
         self.watch = _native.Watch(heap)
         # By the channel's `id`.
-        self.sleepers: dict[int, _Sleepers] = {}
+        self.waiters: dict[int, _Waiters] = {}
 
     def wake_changed(self) -> None:
         for key in self.watch.take_changed():
-            for future in self.sleepers[key].futures:
+            for future in self.waiters[key].futures:
                 wake(future)
 
 
-class _Sleepers:
+class _Waiters:
     """The tasks of one loop that wait on one channel."""
 
     def __init__(self, watch: _native.Watch) -> None:
@@ -67,7 +67,7 @@ _LISTENERS: dict[tuple[asyncio.AbstractEventLoop, int], _Listener] = {}
 
 
 @contextlib.contextmanager
-def _among_sleepers(channel: _native.Channel, heap: _native.Heap) -> Iterator[_Sleepers]:
+def _among_waiters(channel: _native.Channel, heap: _native.Heap) -> Iterator[_Waiters]:
     loop, key, pid = asyncio.get_running_loop(), id(channel), os.getpid()
     if (listener := _LISTENERS.get((loop, heap.key))) is None:
         # A loop that was closed with tasks still waiting has left its entry behind.
@@ -76,26 +76,26 @@ def _among_sleepers(channel: _native.Channel, heap: _native.Heap) -> Iterator[_S
         listener = _Listener(heap)
         loop.add_reader(listener.watch, listener.wake_changed)
         _LISTENERS[loop, heap.key] = listener
-    if (sleepers := listener.sleepers.get(key)) is None:
-        sleepers = listener.sleepers[key] = _Sleepers(listener.watch)
-    sleepers.count += 1
+    if (waiters := listener.waiters.get(key)) is None:
+        waiters = listener.waiters[key] = _Waiters(listener.watch)
+    waiters.count += 1
     try:
-        yield sleepers
+        yield waiters
     finally:
-        sleepers.count -= 1
-        if not sleepers.count:
+        waiters.count -= 1
+        if not waiters.count:
             listener.watch.disarm(key)
-            del listener.sleepers[key]
+            del listener.waiters[key]
         # A forked child that collects its parent's tasks shares that loop's epoll with it.
-        if not listener.sleepers and os.getpid() == pid:
+        if not listener.waiters and os.getpid() == pid:
             _LISTENERS.pop((loop, heap.key), None)
             loop.remove_reader(listener.watch)
 
 
 def _is_taken(turn: str | None, channel: _native.Channel, heap: _native.Heap) -> bool:
     listener = _LISTENERS.get((asyncio.get_running_loop(), heap.key))
-    sleepers = listener.sleepers.get(id(channel)) if listener else None
-    return bool(turn and sleepers and sleepers.turns[turn].locked())
+    waiters = listener.waiters.get(id(channel)) if listener else None
+    return bool(turn and waiters and waiters.turns[turn].locked())
 
 
 async def retry(
@@ -114,21 +114,21 @@ async def retry(
             return attempt()
     poll = _SHORTEST_POLL
     limit = asyncio.timeout(timeout)
-    with _among_sleepers(channel, heap) as sleepers, contextlib.ExitStack() as stack:
+    with _among_waiters(channel, heap) as waiters, contextlib.ExitStack() as stack:
         shown = None
         operation = _native.Operation.PUT_ASYNC if turn == "put" else _native.Operation.GET_ASYNC
         try:
-            async with limit, sleepers.turns[turn] if turn else contextlib.nullcontext():
+            async with limit, waiters.turns[turn] if turn else contextlib.nullcontext():
                 while True:
-                    sleepers.watch.arm(channel, id(channel))
+                    waiters.watch.arm(channel, id(channel))
                     with contextlib.suppress(queue.Empty, queue.Full):
                         return attempt()
                     shown = shown or stack.enter_context(_native.Wait(operation, channel))
                     if is_nearly_ready():
                         poll = min(poll * 1.2, LONGEST_SLEEP / 8)
-                        await sleepers.sleep(poll)
+                        await waiters.sleep(poll)
                     else:
-                        await sleepers.sleep(LONGEST_SLEEP)
+                        await waiters.sleep(LONGEST_SLEEP)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -60,7 +60,9 @@ class Channel:
                 raise TypeError(f"{cls.__name__} has no option {option!r}")
         opened: Any = cls.__new__(cls)
         if create:
-            _create(opened, name, lasting=True, timeout=timeout, **cls._settings_for(**options))
+            _create(
+                opened, name, cls._settings_for(**options) | {"lasting": True, "timeout": timeout}
+            )
         else:
             opened._open(_text_of(name), timeout)
             _free_name_at_exit(opened, name if opened._has_lasting_name() else None)
@@ -70,7 +72,7 @@ class Channel:
 
     def _bind_new(self, name: Name | None, *options: object) -> None:
         """Bind a new handle to a new channel."""
-        _create(self, name, **type(self)._settings_for(*options))
+        _create(self, name, type(self)._settings_for(*options))
 
     def close(self: Any) -> None:
         """Let go of it in this process, and of its name. What was received stays valid."""
@@ -107,7 +109,7 @@ def _text_of(name: Name) -> str:
     return name if isinstance(name, str) else os.path.abspath(name)
 
 
-def _create(channel: Any, name: Name | None, **settings: object) -> None:
+def _create(channel: Any, name: Name | None, settings: dict[str, Any]) -> None:
     channel._create(name=None if name is None else _text_of(name), **settings)
     _free_name_at_exit(channel, name)
     _imports.load("_activity").note_origin(channel)

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from .. import _native
 
-_HANDOVERS = "_tensorhop_handovers"
+_CHILD_HEAPS = "_tensorhop_heaps"
 
 
-class Handover:
+class ChildHeap:
     """One heap's way to one child. Pickled before a ticket, it has the child join the heap."""
 
     def __init__(self, heap: _native.Heap) -> None:
@@ -35,7 +35,7 @@ class _Arrival:
             os.close(fd)
 
 
-# A pickle inside another names the same handover again, whose descriptors must be closed only once.
+# A pickle inside another names the same heap again, whose descriptors must be closed only once.
 _arrivals: weakref.WeakValueDictionary[int, _Arrival] = weakref.WeakValueDictionary()
 
 
@@ -43,14 +43,14 @@ def _arrive(key: int, fds: list[Any], is_home: bool) -> _Arrival:
     return _arrivals.get(key) or _arrivals.setdefault(key, _Arrival(fds, is_home))
 
 
-def handover(heap: _native.Heap) -> Handover | None:
-    """The handover of `heap` to the child that is being started, if one is."""
+def heap_for_child(heap: _native.Heap) -> ChildHeap | None:
+    """What takes `heap` to the child that is being started, if one is."""
     popen = context.get_spawning_popen()
     if popen is None:
         return None
-    made: dict[int, Handover] = vars(popen).setdefault(_HANDOVERS, {})
+    made: dict[int, ChildHeap] = vars(popen).setdefault(_CHILD_HEAPS, {})
     if heap.key not in made:
-        made[heap.key] = Handover(heap)
+        made[heap.key] = ChildHeap(heap)
     return made[heap.key]
 
 
@@ -66,7 +66,7 @@ class Ticketed:
         self.held, self.args = held, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        to_child = handover(self.held._heap())
+        to_child = heap_for_child(self.held._heap())
         ticket = self.held._ticket(to_child.keeper if to_child else None)
         return _redeem, (type(self.held), to_child, ticket, *self.args)
 
@@ -75,19 +75,19 @@ def _redeem(cls: Any, _arrival: _Arrival | None, ticket: bytes, *args: object) -
     return cls(ticket, *args)
 
 
-def handovers(popen: object) -> list[Handover]:
+def heaps_for_child(popen: object) -> list[ChildHeap]:
     """All that have been made for one child so far."""
-    return list(vars(popen).get(_HANDOVERS, {}).values())
+    return list(vars(popen).get(_CHILD_HEAPS, {}).values())
 
 
 def child_has_started(popen: object) -> None:
     """Leave the tickets to the child alone. Otherwise they last as long as its `Process` does."""
-    vars(popen).pop(_HANDOVERS, None)
+    vars(popen).pop(_CHILD_HEAPS, None)
 
 
 def reduce_channel(channel: _native.Channel, state: object = None) -> tuple[Any, ...]:
     """Pickle a channel or an event for a child that is being started."""
-    to_child = handover(_native.Channel._heap(channel))
+    to_child = heap_for_child(_native.Channel._heap(channel))
     if to_child is None:
         raise RuntimeError(
             f"{type(channel).__name__} objects should only be shared between processes through "

@@ -89,7 +89,7 @@ class TicketOutput(pickler.Output):
         return b"".join(it.raw() if type(it) is pickle.PickleBuffer else it for it in self)
 
     def _issue(self, obj: object) -> tuple[Any, ...]:
-        to_child = spawning.handover(_native.home())
+        to_child = spawning.heap_for_child(_native.home())
         self.issued.append(_native.send(obj, to_child.keeper if to_child else self.anchor, _policy))
         return _redeem, (to_child, self.issued[-1])
 
@@ -131,10 +131,10 @@ def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
     (output := TicketOutput()).dump_whole(obj, by_value.for_child())
     inner = None
     with contextlib.suppress(OutOfMemoryError):
-        to_child = spawning.handover(_native.home())
+        to_child = spawning.heap_for_child(_native.home())
         if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
             inner = _Call(_native.HeapPickle, _Call(_redeem, to_child, ticket))
-    return _load_in_child, (spawning.handovers(popen), inner or output.joined())
+    return _load_in_child, (spawning.heaps_for_child(popen), inner or output.joined())
 
 
 def _load_in_child(_arrivals: object, inner: bytes | _native.HeapPickle) -> Any:

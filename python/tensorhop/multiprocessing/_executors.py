@@ -13,21 +13,21 @@ from .._patch.registry import EXECUTORS, PIPES
 from .._pickle import by_value
 from .._tracebacks import without_frames
 from . import connection, queues
-from ._lifeline import Lifeline
+from ._parent_death import ParentPipe
 
 
 def tie_if_worker(process: Any) -> None:
     """Left alone, one would wait for ever once its parent is killed, and keep its tensors."""
     target = getattr(process, "_target", None)
     if target is not None and target is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
-        line = Lifeline()
-        line.hold_for(process)
-        process._target = functools.partial(_die_with_parent, line, target)
+        pipe = ParentPipe()
+        pipe.hold_for(process)
+        process._target = functools.partial(_die_with_parent, pipe, target)
 
 
-def _die_with_parent(line: Lifeline, work: Any, /, *args: Any, **kwargs: Any) -> None:
+def _die_with_parent(pipe: ParentPipe, work: Any, /, *args: Any, **kwargs: Any) -> None:
     # The worker's loop swallows every exception, and a forked one has its parent's handlers.
-    line.follow(signal.SIGKILL)
+    pipe.follow(signal.SIGKILL)
     work(*args, **kwargs)
 
 

@@ -18,7 +18,7 @@ class _FamilyHeap:
     """Each `Process` takes this along, so that a family's tickets need no descriptor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (spawning.handover(_native.home()), loaders.before_start())
+        return _arrive, (spawning.heap_for_child(_native.home()), loaders.before_start())
 
 
 def _arrive(_arrival: object, feeds_pin_thread: bool) -> _FamilyHeap:

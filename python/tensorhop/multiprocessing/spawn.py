@@ -16,7 +16,7 @@ from queue import Empty
 from typing import Any
 
 from .. import _native
-from . import _lifeline, _standard, queues
+from . import _parent_death, _standard, queues
 from ._failures import ProcessException, ProcessExitedException, ProcessRaisedException
 from ._prctl import _prctl_pr_set_pdeathsig
 from .context import _default_context
@@ -72,19 +72,19 @@ def _wrap(
     args: Iterable[Any],
     error_file: str,
     spare: queues.Queue | None = None,
-    line: _lifeline.Lifeline | None = None,
+    pipe: _parent_death.ParentPipe | None = None,
 ) -> None:
     """What each process runs. Launchers that start their own pass the first four arguments."""
     parent = os.getppid()
     try:
         # If the parent is killed, its group gets a KeyboardInterrupt instead of running on.
-        if line is None:
+        if pipe is None:
             _prctl_pr_set_pdeathsig(signal.SIGINT)
         else:
-            line.follow(signal.SIGINT)
+            pipe.follow(signal.SIGINT)
         fn(i, *args)
     except KeyboardInterrupt:
-        if os.getppid() == parent and not _lifeline.parent_has_ended():
+        if os.getppid() == parent and not _parent_death.parent_has_ended():
             _report(i, error_file, spare)
             sys.exit(128 + signal.SIGINT)
     except Exception:  # noqa: BLE001 - the parent raises it
@@ -197,11 +197,11 @@ def start_processes(
     error_files = [_new_error_file() for _ in range(nprocs)]
 
     def start(index: int) -> Any:
-        line = _lifeline.Lifeline()
+        pipe = _parent_death.ParentPipe()
         process = context.Process(
-            target=_wrap, args=(fn, index, args, error_files[index], spare, line), daemon=daemon
+            target=_wrap, args=(fn, index, args, error_files[index], spare, pipe), daemon=daemon
         )
-        line.hold_for(process)
+        pipe.hold_for(process)
         process.start()
         return process
 

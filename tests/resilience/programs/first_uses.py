@@ -129,7 +129,7 @@ def first_call_inside_loggings_lock():
     import logging.config
 
     faulthandler.dump_traceback_later(DEADLINE, exit=True)
-    _imports._PATIENCE_SECONDS = 0.05
+    _imports._LOCK_TIMEOUT_SECONDS = 0.05
     forker = threading.Thread(target=_fork)
 
     def make_handler():

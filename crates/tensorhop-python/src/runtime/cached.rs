@@ -52,7 +52,7 @@ impl Cached {
 
 /// The interned `str` of a literal.
 macro_rules! intern {
-    ($py:expr, $text:literal) => {{
+    ($py:expr, $text:expr) => {{
         use pyo3::types::PyString;
         static TEXT: $crate::runtime::cached::Cached<pyo3::Py<PyString>> =
             $crate::runtime::cached::Cached::new();

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tensorhop::raw::{self, ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, WaitCensus};
 
+use super::cached::intern;
 use super::call::Call;
 
 type Record<'py> = Bound<'py, PyDict>;
@@ -11,7 +12,7 @@ type Record<'py> = Bound<'py, PyDict>;
 macro_rules! record {
     ($py:expr; $($key:ident: $value:expr),* $(,)?) => {{
         let record = PyDict::new($py);
-        $(record.set_item(stringify!($key), $value)?;)*
+        $(record.set_item(intern!($py, stringify!($key)), $value)?;)*
         PyResult::Ok(record)
     }};
 }

@@ -1,4 +1,4 @@
-//! Telling the library of CUDA graph captures: see `tensorhop._captures`.
+//! Telling the library of CUDA graph captures: see `tensorhop._patch.captures`.
 
 use pyo3::prelude::*;
 use tensorhop::raw;

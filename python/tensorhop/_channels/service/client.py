@@ -25,7 +25,7 @@ from ..._waiting import is_readable
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-# A follower outlasts its last call by this much, so that a run of lone calls makes only one.
+# A reader outlasts its last call by this much, so that a run of lone calls makes only one.
 _IDLE_SECONDS = 0.5
 _IDLE_POLLS = 8
 
@@ -94,7 +94,7 @@ def _run_callbacks(due: queue.Queue[Any]) -> None:
         due.task_done()
 
 
-class _Follower:
+class _ReplyReader:
     """Ends the futures of one service. It lasts while its thread or a `submit` has it."""
 
     def __init__(self, service: _native.Service) -> None:
@@ -125,65 +125,65 @@ class _Follower:
 class _Thread(threading.Thread):
     """Whether it goes on depends on the calls alone, so no interrupted `submit` can strand it."""
 
-    def __init__(self, follower: _Follower) -> None:
+    def __init__(self, reader: _ReplyReader) -> None:
         super().__init__(name="tensorhop-futures", daemon=True)
-        self.follower = follower
+        self.reader = reader
         self.callbacks: queue.Queue[Any] | None = None
 
     def run(self) -> None:
-        follower, busy_at = vars(self).pop("follower"), time.monotonic()
+        reader, busy_at = vars(self).pop("reader"), time.monotonic()
         with _lock:
             # Otherwise its start was interrupted, and the next `submit` starts another.
-            is_wanted = follower.thread is self
+            is_wanted = reader.thread is self
         while is_wanted:
-            has_ended_some = follower.end_some()
+            has_ended_some = reader.end_some()
             is_calling_back = self.callbacks is not None and self.callbacks.unfinished_tasks
-            if has_ended_some or follower.tracker or is_calling_back:
+            if has_ended_some or reader.tracker or is_calling_back:
                 busy_at = time.monotonic()
             elif time.monotonic() > busy_at + _IDLE_SECONDS:
                 with _lock:
-                    if not follower.tracker:
-                        follower.thread, is_wanted = None, False
+                    if not reader.tracker:
+                        reader.thread, is_wanted = None, False
         if self.callbacks:
             self.callbacks.put(None)
 
 
 # By the service's `id`.
-_FOLLOWERS: weakref.WeakValueDictionary[int, _Follower] = weakref.WeakValueDictionary()
+_READERS: weakref.WeakValueDictionary[int, _ReplyReader] = weakref.WeakValueDictionary()
 _lock, _order = threading.RLock(), itertools.count()
 
 
 def submit(service: _native.Service, obj: object, timeout: float | None) -> Future:
     began = time.monotonic()
-    if (follower := _FOLLOWERS.get(id(service))) is None:
+    if (reader := _READERS.get(id(service))) is None:
         with _lock:
-            follower = _FOLLOWERS.setdefault(id(service), _Follower(service))
-    pending = service._begin(obj, follower.tracker, timeout)
+            reader = _READERS.setdefault(id(service), _ReplyReader(service))
+    pending = service._begin(obj, reader.tracker, timeout)
     try:
-        future = Future(pending, follower.tracker)
-        follower.tracker.add(pending, future)
+        future = Future(pending, reader.tracker)
+        reader.tracker.add(pending, future)
         with _lock:
             if timeout is not None:
                 pending.expire_in(began + timeout - time.monotonic())
                 due = began + timeout, next(_order), weakref.ref(future)
-                heapq.heappush(follower.timeouts, due)
-            if follower.thread is None:
-                (thread := _Thread(follower)).start()
-                follower.thread = thread
+                heapq.heappush(reader.timeouts, due)
+            if reader.thread is None:
+                (thread := _Thread(reader)).start()
+                reader.thread = thread
         return future
     except BaseException:
         # Nobody has its future, so nobody could cancel it.
-        follower.tracker.remove(pending)
+        reader.tracker.remove(pending)
         pending.abandon()
         raise
 
 
-class _LoopFollower:
+class _LoopReader:
     """Wakes the tasks of one loop whose calls to one service have ended."""
 
     def __init__(self, service: _native.Service, loop: "AbstractEventLoop") -> None:
         # It must not keep the service, whose name goes with the handle.
-        self.by_loop, self.loop, self.tracker = _LOOP_FOLLOWERS[service], loop, service._tracker()
+        self.by_loop, self.loop, self.tracker = _LOOP_READERS[service], loop, service._tracker()
         self.tasks = self.idle_polls = 0
         loop.add_reader(self.tracker, self.wake_ended)
         loop.call_later(_native.WATCH_PERIOD, self.poll)
@@ -206,17 +206,17 @@ class _LoopFollower:
 
 
 # Only a loop's own thread touches its entries, until it is closed.
-_LOOP_FOLLOWERS: weakref.WeakKeyDictionary[
-    _native.Service, dict["AbstractEventLoop", _LoopFollower]
+_LOOP_READERS: weakref.WeakKeyDictionary[
+    _native.Service, dict["AbstractEventLoop", _LoopReader]
 ] = weakref.WeakKeyDictionary()
 
 
-def _loop_follower(service: _native.Service, loop: "AbstractEventLoop") -> _LoopFollower:
-    by_loop = _LOOP_FOLLOWERS.setdefault(service, {})
+def _loop_reader(service: _native.Service, loop: "AbstractEventLoop") -> _LoopReader:
+    by_loop = _LOOP_READERS.setdefault(service, {})
     if loop not in by_loop:
         for closed in [other for other in by_loop.copy() if other.is_closed()]:
             by_loop.pop(closed, None)
-        by_loop[loop] = _LoopFollower(service, loop)
+        by_loop[loop] = _LoopReader(service, loop)
     return by_loop[loop]
 
 
@@ -240,10 +240,10 @@ async def _begin_with_room(
 async def call_async(service: _native.Service, obj: object, timeout: float | None) -> Any:
     aio = _imports.loaded("_channels.aio")
     loop = aio.asyncio.get_running_loop()
-    follower = _loop_follower(service, loop)
-    tracker, pending, timer = follower.tracker, None, None
+    reader = _loop_reader(service, loop)
+    tracker, pending, timer = reader.tracker, None, None
     ends_at = None if timeout is None else loop.time() + timeout
-    follower.tasks += 1
+    reader.tasks += 1
     try:
         # With a limit, tasks take turns.
         if not service._maxsize():
@@ -262,7 +262,7 @@ async def call_async(service: _native.Service, obj: object, timeout: float | Non
                 pending.abandon()
         return pending.result()
     finally:
-        follower.tasks -= 1
+        reader.tasks -= 1
         if timer:
             timer.cancel()
         # An error's traceback keeps this frame, and must not keep the request with it.
@@ -272,8 +272,8 @@ async def call_async(service: _native.Service, obj: object, timeout: float | Non
 def _forget_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    _FOLLOWERS.clear()
-    _LOOP_FOLLOWERS.clear()
+    _READERS.clear()
+    _LOOP_READERS.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

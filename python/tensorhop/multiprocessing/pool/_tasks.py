@@ -143,8 +143,8 @@ class Caller:
         is_readable(self.tracker, _native.WATCH_PERIOD * (1 if self.tracker or self.orphans else 6))
         self.ready.extend(functools.partial(self._answer, *tag) for tag in self.tracker.ended())
         for orphan in self.orphans.copy():
-            key, pid, patient_until = orphan
-            if pid in self.endings or time.monotonic() > patient_until:
+            key, pid, deadline = orphan
+            if pid in self.endings or time.monotonic() > deadline:
                 self.orphans.remove(orphan)
                 self._fail(
                     key,
@@ -200,14 +200,14 @@ def _raise(error: Exception) -> None:
         del error
 
 
-class Mailbox:
+class WorkerEnd:
     """A worker's end, as both of its queues. It sets `has_started` at its first `get`."""
 
     def __init__(self, tasks: Tasks, has_started: Any) -> None:
         self.tasks, self.has_started, self.opener = tasks, has_started, _Opener()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mailbox, (self.tasks, self.has_started)
+        return WorkerEnd, (self.tasks, self.has_started)
 
     @functools.cached_property
     def server(self) -> _native.Server:

@@ -7,9 +7,9 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from .._lifeline import Lifeline
+from .._parent_death import ParentPipe
 from ..synchronize import Event
-from ._tasks import Caller, Mailbox
+from ._tasks import Caller, WorkerEnd
 
 # Waiting tasks fail once every worker has failed to start this many times in a row.
 _MAX_FAILED_STARTS = 3
@@ -18,13 +18,13 @@ _PAUSE_SECONDS = 0.25
 _OWNER_ENDED = signal.SIGRTMAX - 1
 
 
-def _work_for_owner(line: Lifeline, work: Any, mailbox: Mailbox, *args: Any) -> None:
+def _work_for_owner(pipe: ParentPipe, work: Any, end: WorkerEnd, *args: Any) -> None:
     """The standard pool's workers end when their pipe does. A service has no such end."""
-    signal.signal(_OWNER_ENDED, lambda *_: mailbox.tasks._shutdown(True))
+    signal.signal(_OWNER_ENDED, lambda *_: end.tasks._shutdown(True))
     signal.siginterrupt(_OWNER_ENDED, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OWNER_ENDED])
-    line.follow(_OWNER_ENDED)
-    work(mailbox, mailbox, *args)
+    pipe.follow(_OWNER_ENDED)
+    work(end, end, *args)
 
 
 class _Worker(NamedTuple):
@@ -60,7 +60,7 @@ class _NeverStarted:
     wait = poll
 
 
-def _excuse_failure_to_start(process: Any, ready: int, failure: Exception | None) -> None:
+def _tolerate_failed_start(process: Any, ready: int, failure: Exception | None) -> None:
     """Have a replacement that cannot start, as on a full heap, look as if it had ended at once.
 
     The standard pool's thread would end with the error, and the pool would hang. `ready` is a
@@ -108,18 +108,18 @@ class Workers:
             self._note_end(worker)
         has_started = failure = None
         try:
-            has_started, line = Event(), Lifeline()
+            has_started, pipe = Event(), ParentPipe()
         except Exception as error:
             if not self.vacancies:
                 raise
             process, failure = self.new_process(ctx, target=target, args=args), error
         else:
-            mailbox = Mailbox(self.caller.tasks, has_started)
-            target = functools.partial(_work_for_owner, line, target)
-            process = self.new_process(ctx, target=target, args=(mailbox, *args[2:]))
-            line.hold_for(process)
+            end = WorkerEnd(self.caller.tasks, has_started)
+            target = functools.partial(_work_for_owner, pipe, target)
+            process = self.new_process(ctx, target=target, args=(end, *args[2:]))
+            pipe.hold_for(process)
         if self.vacancies:
-            _excuse_failure_to_start(process, self.always_readable, failure)
+            _tolerate_failed_start(process, self.always_readable, failure)
         self.workers.append(
             _Worker(process, has_started, self.vacancies.pop() if self.vacancies else 0)
         )

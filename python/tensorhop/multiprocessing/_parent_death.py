@@ -23,7 +23,7 @@ from typing import Any
 _write_ends: dict[object, int] = {}
 # Keeps another thread from forking with a write end that is not listed yet.
 _listing = threading.RLock()
-# The line by which this process follows its parent.
+# The pipe by which this process follows its parent.
 _followed: int | None = None
 
 
@@ -45,8 +45,8 @@ os.register_at_fork(
 )
 
 
-class Lifeline:
-    """A line to one child. Pass it in the child's target or arguments, and call `hold_for`.
+class ParentPipe:
+    """A pipe to one child. Pass it in the child's target or arguments, and call `hold_for`.
 
     `Process.start` drops those, which closes the parent's copy of the read end.
     """
@@ -66,7 +66,7 @@ class Lifeline:
         self._closing = weakref.finalize(self, os.close, self._read_end)
 
     def hold_for(self, process: object) -> None:
-        """In the parent: keep the line up while `process` lives. A running child's always does."""
+        """In the parent: keep it open while `process` lives. A running child's always does."""
         weakref.finalize(process, _close_write_end, self._key).atexit = False
 
     def follow(self, number: int) -> None:
@@ -74,7 +74,7 @@ class Lifeline:
         global _followed
         self._closing.detach()
         _followed = self._read_end
-        # So that the line also holds a program which this process executes.
+        # So that the pipe also holds a program which this process executes.
         os.set_inheritable(_followed, True)
         fcntl.fcntl(_followed, fcntl.F_SETOWN, os.getpid())
         change_signal(number)
