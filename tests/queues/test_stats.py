@@ -3,9 +3,11 @@
 import logging
 import os
 import resource
+import signal
 
+import numpy as np
 import tensorhop
-from support.heap_probes import descriptors
+from support.heap_probes import KIB, MIB, status
 
 
 def test_asking_makes_no_heap(programs):
@@ -36,21 +38,26 @@ def test_device_memory_is_counted_apart(programs, fake_driver):
     programs.run("stats:device_memory", env=fake_driver)
 
 
-def fork_with_no_descriptor_left():
-    logged, _queue = [], tensorhop.Queue()
+def fork_with_no_copy_to_be_had():
+    logged, queue = [], tensorhop.Queue()
     logging.getLogger("tensorhop").addFilter(logged.append)
+    queue.put(np.ones(8 * MIB, "u1"))
+    received = queue.get()
     assert tensorhop.stats().errors == ()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(descriptors()), 64))
+    os.closerange(3, 1024)
+    resource.setrlimit(resource.RLIMIT_AS, (int(status("VmSize")) * KIB + 4 * MIB,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for _ in range(2):
-        os.waitpid(os.fork() or os._exit(0), 0)
+        ending = os.waitpid(os.fork() or received.fill(7) or os._exit(0), 0)[1]
+        assert os.waitstatus_to_exitcode(ending) == -signal.SIGSEGV and received.max() == 1
     (record,) = logged
     assert record.levelno == logging.ERROR
-    assert "a forked child could not be registered" in record.getMessage()
-    assert "ulimit -n" in record.getMessage()
+    assert "a forked child gets no copy" in record.getMessage()
+    assert "ulimit -v" in record.getMessage()
     assert tensorhop.stats().errors == (record.getMessage(),)
     heaps = tensorhop.stats().heaps
     assert len(heaps) == 1
 
 
 def test_an_error_that_no_call_can_raise_is_logged_once_and_listed(programs):
-    programs.call(fork_with_no_descriptor_left)
+    programs.call(fork_with_no_copy_to_be_had)

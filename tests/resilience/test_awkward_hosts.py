@@ -125,7 +125,7 @@ def test_eventfds_that_a_child_opens_under_the_same_numbers_are_left_alone(run):
     run("awkward_hosts:child_reuses_numbers_for_eventfds")
 
 
-def test_the_child_of_one_that_closed_its_descriptors_is_told_why_it_cannot_send(run):
+def test_the_child_of_one_that_closed_its_descriptors_can_send_too(run):
     run("awkward_hosts:grandchild_without_descriptors")
 
 

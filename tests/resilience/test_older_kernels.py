@@ -44,7 +44,7 @@ def test_a_sandbox_without_ofd_locks_is_explained(run):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may lock that much")
-@pytest.mark.parametrize("program", ["lock_first", "lock_later_on_fault"])
+@pytest.mark.parametrize("program", ["lock_first", "lock_later", "lock_later_on_fault"])
 @pytest.mark.real_kernel
 def test_locked_memory_neither_fills_the_heap_nor_keeps_its_pages(run, program):
     run(program)

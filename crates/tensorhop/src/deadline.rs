@@ -12,11 +12,13 @@ pub(crate) const SLICE: Duration = Duration::from_millis(160);
 /// How a wait for memory has gone so far.
 #[derive(Clone, Copy)]
 pub struct MemoryWait {
-    pub(crate) began: Instant,
-    /// The least that was in use so far, and when.
-    pub(crate) least_used: (u64, Instant),
-    /// The count of returned bytes when it had last advanced by what is needed, and when.
-    pub(crate) returned: (u64, Instant),
+    /// For how long, without the time that the process was stopped, as of `updated`.
+    pub(crate) waited: Duration,
+    pub(crate) updated: Instant,
+    /// The least that was in use so far, and how long it had waited then.
+    pub(crate) least_used: (u64, Duration),
+    /// The same for the count of returned bytes, when that had last advanced by what is needed.
+    pub(crate) returned: (u64, Duration),
 }
 
 /// The language runtime that a call came from.

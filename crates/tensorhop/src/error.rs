@@ -108,8 +108,7 @@ fn remedy(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ETOOMANYREFS) => ". Raise the limit on open files (ulimit -n).",
         Some(libc::ENOMEM) => {
-            ". Raise the limit on address space (ulimit -v), or lower TENSORHOP_BUDGET in the \
-             process that starts the others."
+            ". Raise the limit on address space (ulimit -v), or keep fewer tensors alive."
         }
         _ => "",
     }

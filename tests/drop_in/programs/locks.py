@@ -15,7 +15,7 @@ from multiprocessing import resource_tracker, util
 import tensorhop
 import tensorhop.multiprocessing as mp
 from support import DEADLINE, finish, wait_until
-from support.heap_probes import MIB, descriptors, heap_pages, raises, started
+from support.heap_probes import MIB, descriptors, heap_pages, idle, raises, started
 
 warnings.simplefilter("ignore", RuntimeWarning)
 
@@ -48,14 +48,15 @@ def fork_during_an_exit():
 
 
 def holder_that_is_never_reaped():
-    """A process that forks with no descriptor to spare keeps its holds for good."""
+    """A process that forks with no room for its child's holds keeps its own for good."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
     lock = mp.Lock()
 
     def hold_and_fork():
         lock.acquire()
-        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-        if not os.fork():
-            os._exit(0)
+        _kept = [mp.Lock() for _ in range(6000)]
+        while not tensorhop.stats().errors:
+            started(idle)
         die()
 
     holder = started(hold_and_fork)

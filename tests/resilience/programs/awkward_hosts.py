@@ -484,13 +484,13 @@ def grandchild_without_descriptors():
     if not (child := os.fork()):
         os.closerange(3, 1024)
         if not (grandchild := os.fork()):
-            with raises(tensorhop.TensorhopError, "closed tensorhop's descriptors"):
-                q.put(1)
+            q.put(kept)
             with tensorhop.get_context("fork").Lock():
                 tensorhop.Queue().put(kept[0])
             os._exit(int(kept.min() != 7))
         q.put(os.waitpid(grandchild, 0)[1])
         os._exit(0)
+    assert tensorhop.is_shared(q.get(timeout=60))
     assert q.get(timeout=60) == 0 and os.waitpid(child, 0)[1] == 0
 
 

@@ -235,8 +235,8 @@ def without_privilege():
     assert int(status("CapEff"), 16) == 0
     assert os.statvfs("/dev/shm").f_blocks * os.statvfs("/dev/shm").f_frsize == 64 * KIB
     exchange(["fork", "spawn", "forkserver"])
-    with raises(tensorhop.OutOfMemoryError, "ulimit -v"):
-        tensorhop.empty(1500 * MIB, "u1")
+    with raises(MemoryError, "ulimit -v"):
+        tensorhop.empty(2000 * MIB, "u1")
     assert os.listdir("/dev/shm") == []
 
 

@@ -101,6 +101,13 @@ def lock_first():
     use_and_give_back(tensorhop.Queue())
 
 
+def lock_later():
+    queue = tensorhop.Queue()
+    hop(queue, 100_000)
+    lock(MCL_CURRENT | MCL_FUTURE)
+    use_and_give_back(queue)
+
+
 def lock_later_on_fault():
     queue = tensorhop.Queue()
     lock(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT)

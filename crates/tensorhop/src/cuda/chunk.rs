@@ -334,7 +334,7 @@ impl Chunk {
                 let is_apart = self.purpose.class == Class::Batches;
                 let second = is_apart.then(|| heap.map_again(pages.clone())).transpose()?;
                 let (mapping, pages) =
-                    second.as_ref().map_or((&heap.mapping, pages), |it| (it, 0..self.len));
+                    second.as_ref().map_or((&*heap.mapping, pages), |it| (it, 0..self.len));
                 let made = Registration::new(Gpu::any()?, mapping, pages)?;
                 let why = || Error::Cuda("the driver refuses to register shared memory".into());
                 let made =

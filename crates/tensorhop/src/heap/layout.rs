@@ -33,6 +33,8 @@ pub(crate) struct Header {
     pub(crate) sizes: [ArenaSize; 2],
     pub(crate) id: U64,
     pub(crate) budget: U64,
+    /// Goes up before pages are taken out of the file.
+    pub(crate) punches: U32,
     /// The arenas, seats and `open_chunks` from these on have never been used, and may have no pages.
     pub(crate) arenas_used: U32,
     pub(crate) seats_used: U32,
@@ -67,12 +69,15 @@ pub(crate) struct ArenaSize {
 }
 
 /// A member's entry. It takes no lock to get one.
-#[repr(C, align(16))]
+#[repr(C, align(32))]
 pub(crate) struct Seat {
     /// `serial << 32 | state`, or 0 if it is vacant. `members/membership.rs` has the states.
     pub(crate) occupant: U64,
-    /// 0 for a proxy.
+    /// 0 for a proxy. Until a forked child has started, it is its parent's.
     pub(crate) pid: U32,
+    pub(crate) pid_namespace: U32,
+    /// The serial of the member that last wrote its own pid and namespace here.
+    pub(crate) identified: U32,
 }
 
 /// What a member shows to `tensorhop top`. Nothing else depends on it.

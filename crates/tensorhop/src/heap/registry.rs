@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::alloc::arena_choice::NO_ARENA;
 use super::alloc::trimming;
+use super::copies::received;
 use super::descriptors::socket_pair::Shelf;
+use super::layout::MAX_ARENAS;
 use super::members::{exit, fork};
 use super::state::{FILE_NAME, Heap, populate};
 use super::tables::Tables;
@@ -16,6 +18,7 @@ use crate::sys::descriptors;
 use crate::sys::fork::{Gate, Guarded};
 use crate::sys::kept::Kept;
 use crate::sys::limits::machine_memory;
+use crate::sys::mapping::Access;
 use crate::sys::{self, cgroup, memfd};
 
 const BUDGET_VARIABLE: &str = "TENSORHOP_BUDGET";
@@ -23,13 +26,12 @@ const BUDGET_VARIABLE: &str = "TENSORHOP_BUDGET";
 static HOME: Guarded<Option<Arc<Heap>>> = Guarded::new(None);
 
 impl Heap {
-    /// Makes a heap that commits at most `budget` bytes of data, or less under `ulimit -v`.
+    /// Makes a heap that commits at most `budget` bytes of data, or less under `ulimit -f`.
     pub(crate) fn create(budget: u64) -> Result<Arc<Self>> {
         let file = Kept::new(memfd::create(FILE_NAME).during("create the heap")?)?;
-        let tables =
-            Tables::create(file.get()?, budget, |region, range| populate(region, &file, range))?;
+        let tables = Tables::create(file, budget, populate)?;
         tables.header().id.init(sys::random().during("draw a random number")?);
-        Self::enter(tables, file, Shelf::new()?, &Deadline::after(None))
+        Self::enter(tables, Shelf::new()?, &Deadline::after(None))
     }
 
     /// Joins the heap that another process's [`descriptors`](Self::descriptors) stand for.
@@ -39,27 +41,22 @@ impl Heap {
         };
         // The given description may carry a proxy's lock, which a mapping would keep alive.
         let file = descriptors::reopen(given.as_fd())?;
-        let tables = Tables::open(file.as_fd(), true)?;
+        let tables = Tables::open(Kept::new(file)?, Access::Shared)?;
         if let Some(known) = joined::find(tables.id()) {
             return Ok(known);
         }
-        Self::enter(tables, Kept::new(file)?, Shelf::from_ends(sender, receiver)?, deadline)
+        Self::enter(tables, Shelf::from_ends(sender, receiver)?, deadline)
     }
 
-    fn enter(
-        tables: Tables,
-        file: Kept,
-        parking: Shelf,
-        deadline: &Deadline<'_>,
-    ) -> Result<Arc<Self>> {
+    fn enter(tables: Tables, parking: Shelf, deadline: &Deadline<'_>) -> Result<Arc<Self>> {
         // A process that only receives must also know of a limit by its first release.
         cgroup::limit();
         exit::watch();
+        received::watch_forks();
         sys::fork::register(&trimming::HOOKS);
         let heap = Arc::new_cyclic(|this| Self {
             tables,
             this: this.clone(),
-            file,
             parking,
             doorbells: Guarded::default(),
             serial: 0.into(),
@@ -67,8 +64,10 @@ impl Heap {
             presence: Guarded::default(),
             own_arena: NO_ARENA.into(),
             holdings: Guarded::default(),
-            windows: Guarded::default(),
+            views: Guarded::new([const { None }; MAX_ARENAS]),
             overlays: Guarded::default(),
+            punches_at_unmap: 0.into(),
+            punches_at_invalidation: 0.into(),
             warm_history: Default::default(),
             chore: &upkeep::CHORE,
             wants_reaping: false.into(),

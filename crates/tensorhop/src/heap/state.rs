@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering:
 use std::sync::{Arc, Weak};
 
 use super::copies::overlay_windows::Overlays;
-use super::copies::window::SharedWindows;
 use super::descriptors::socket_pair::Shelf;
 use super::holds::local::Holdings;
 use super::layout::MAX_ARENAS;
@@ -16,7 +15,8 @@ use crate::shm::region::Region;
 use crate::sys::fork::Guarded;
 use crate::sys::janitor::Chore;
 use crate::sys::kept::Kept;
-use crate::sys::mapping::{Mapping, page_size};
+use crate::sys::mapping::{Access, Mapping, page_size};
+use crate::sys::sparse::SparseMapping;
 use crate::sys::{memfd, pages};
 
 /// The name of the `memfd`, by which `tensorhop top` finds heaps.
@@ -35,11 +35,9 @@ pub(super) const DOORBELLS: usize = u32::BITS as usize;
 pub struct Heap {
     pub(super) tables: Tables,
     pub(super) this: Weak<Self>,
-    /// A description that carries no lock, so that probes through it see every member's.
-    pub(super) file: Kept,
     pub(super) parking: Shelf,
     pub(super) doorbells: Guarded<[Option<Arc<Kept>>; DOORBELLS]>,
-    /// This process's byte of `file`, and its seat. A fork changes both. Serial 0 is not a member.
+    /// This process's byte of the file, and its seat. A fork changes both. Serial 0 is not a member.
     pub(super) serial: AtomicU32,
     pub(super) seat: AtomicUsize,
     /// Keeps the byte locked.
@@ -47,8 +45,12 @@ pub struct Heap {
     /// The arena that this process allocates in, once it has chosen one.
     pub(super) own_arena: AtomicUsize,
     pub(super) holdings: Guarded<Holdings>,
-    pub(super) windows: Guarded<SharedWindows>,
+    /// For each arena, the mapping through which blocks that arrived by copy are seen.
+    pub(super) views: Guarded<[Option<SparseMapping>; MAX_ARENAS]>,
     pub(super) overlays: Guarded<Overlays>,
+    /// The header's count of punches, as it was when `mapped.rs` last acted on it in each way.
+    pub(super) punches_at_unmap: AtomicU32,
+    pub(super) punches_at_invalidation: AtomicU32,
     pub(super) warm_history: WarmHistory,
     /// The janitor's work on heaps, and whether a call has left it to look for the dead.
     pub(super) chore: &'static Chore,
@@ -86,9 +88,14 @@ impl Deref for Heap {
 }
 
 impl Heap {
+    /// A description of the file that carries no lock, so that probes through it see every member's.
+    pub(super) fn file(&self) -> Result<BorrowedFd<'_>> {
+        self.mapping.file().get()
+    }
+
     /// What another process needs to join: the file, then the two ends of the parking socket.
     pub fn descriptors(&self) -> Result<[BorrowedFd<'_>; 3]> {
-        Ok([self.file.get()?, self.parking.sender.get()?, self.parking.receiver.get()?])
+        Ok([self.file()?, self.parking.sender.get()?, self.parking.receiver.get()?])
     }
 
     /// Whether this process is a member. A child whose parent could not register it is not.
@@ -104,11 +111,11 @@ impl Heap {
 
     /// A further shared mapping of whole pages.
     pub(crate) fn map_again(&self, pages: Range<u64>) -> Result<Mapping> {
-        Mapping::of_part(self.file.get()?, pages, false, true)
+        Mapping::new(self.file()?, pages, Access::Shared)
     }
 
     pub(super) fn populate(&self, range: Range<u64>) -> Result<()> {
-        populate(self, &self.file, range)
+        populate(self, range)
     }
 
     /// Backs the pages that a structure lies in.
@@ -118,16 +125,18 @@ impl Heap {
     }
 }
 
-/// Backs the pages of a range with memory, so that touching it cannot raise SIGBUS.
-pub(super) fn populate(region: &Region, file: &Kept, range: Range<u64>) -> Result<()> {
+/// Backs the mapped pages of a range with memory, so that touching it cannot raise SIGBUS.
+pub(super) fn populate(region: &Region, range: Range<u64>) -> Result<()> {
     let range = range.start / page_size() * page_size()..range.end.next_multiple_of(page_size());
     let populate =
         if range.end - range.start >= LARGE { pages::populate_large } else { Mapping::populate };
     let result = match populate(&region.mapping, range.clone()) {
-        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => match file.get() {
-            Ok(file) => memfd::allocate(file, range.clone()),
-            Err(_closed) => region.mapping.populate_one_by_one(range.clone()),
-        },
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+            match region.mapping.file().get() {
+                Ok(file) => memfd::allocate(file, range.clone()),
+                Err(_closed) => region.mapping.populate_one_by_one(range.clone()),
+            }
+        }
         other => other,
     };
     result.map_err(|error| {

@@ -1,7 +1,13 @@
 //! Checked access to a mapped heap. No index or offset read from it is followed anywhere else.
+//!
+//! The header and the arenas are mapped from the start. Each table is mapped for good, from its start
+//! to the last record that this process has needed.
+#![allow(unsafe_code)]
 
 use std::ops::{Deref, Range};
-use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{
     Arena, BLOCK_BITS, Block, BlockId, HOLD_BITS, Header, HoldRecord, MAGIC, MAX_ARENAS, Notice,
@@ -10,17 +16,20 @@ use super::layout::{
 use crate::error::{During, Error, Result, bytes};
 use crate::shm::fields::Shared;
 use crate::shm::region::Region;
-use crate::sys::mapping::Mapping;
-use crate::sys::{limits, memfd};
+use crate::sys::kept::Kept;
+use crate::sys::mapping::Access;
+use crate::sys::sparse::{PIECE, SparseMapping};
+use crate::sys::{address_space, limits, memfd};
 
 /// The tables and the data start on a multiple of this, which every page size divides.
 pub(super) const STEP: u64 = 64 << 10;
 const ARENAS_AT: u64 = (size_of::<Header>() as u64).next_multiple_of(STEP);
+const ARENA_STEP: u64 = (size_of::<Arena>() as u64).next_power_of_two();
 /// A block record and two hold records.
 const TABLE_BYTES_PER_BLOCK: u64 = 128;
-/// The address space for the data of each arena but the first, which takes what does not fit.
+/// The room for the data of each arena but the first, which takes what does not fit.
 const ARENA_DATA: u64 = 2 << 30;
-/// Under `ulimit -v` there are only as many of those as can each have this much, a quarter of the room
+/// Under `ulimit -f` there are only as many of those as can each have this much, a quarter of the room
 /// in all. Half is for tables, since a hold must lie in its block's arena however many there are.
 const LEAST_ARENA: u64 = 64 << 20;
 
@@ -48,30 +57,52 @@ impl Size {
     }
 }
 
-/// Where one arena's parts lie.
-struct Place {
-    blocks_at: u64,
+/// Where a table of records lies.
+struct Table {
+    offset: u64,
     capacity: u64,
+    /// The records before this one are mapped.
+    mapped: AtomicU64,
+}
+
+/// Where one arena's parts lie.
+struct ArenaLayout {
+    blocks: Table,
+    holds: Table,
     data: Range<u64>,
 }
 
-fn lay_out(count: usize, sizes: [Size; 2]) -> Vec<Place> {
+/// The bytes of the header and the arenas.
+fn headers_len(arenas: usize) -> u64 {
+    (ARENAS_AT + arenas as u64 * ARENA_STEP).next_multiple_of(STEP)
+}
+
+fn lay_out(count: usize, sizes: [Size; 2]) -> Vec<ArenaLayout> {
     let sizes = || (0..count).map(|number| sizes[number.min(1)]);
-    let mut tables_end = ARENAS_AT + count as u64 * STEP;
+    let mut tables_end = headers_len(count);
     let mut data_end =
         tables_end + sizes().map(|size| size.blocks * TABLE_BYTES_PER_BLOCK).sum::<u64>();
+    let table = |offset, capacity| Table { offset, capacity, mapped: 0.into() };
     let place = |size: Size| {
-        let (blocks_at, data) = (tables_end, data_end..data_end + size.data);
-        (tables_end, data_end) = (blocks_at + size.blocks * TABLE_BYTES_PER_BLOCK, data.end);
-        Place { blocks_at, capacity: size.blocks, data }
+        let (blocks, data) = (table(tables_end, size.blocks), data_end..data_end + size.data);
+        let holds = table(tables_end + size.blocks * size_of::<Block>() as u64, 2 * size.blocks);
+        (tables_end, data_end) = (tables_end + size.blocks * TABLE_BYTES_PER_BLOCK, data.end);
+        ArenaLayout { blocks, holds, data }
     };
     sizes().map(place).collect()
+}
+
+/// Maps a file as far as any heap's header and arenas may reach.
+fn map(file: Kept, len: u64, access: Access) -> Result<Region> {
+    let mapping = SparseMapping::new(Arc::new(file), 0..len, access)?;
+    mapping.map_for_good(0..headers_len(MAX_ARENAS).min(len))?;
+    Ok(Region { mapping })
 }
 
 pub struct Tables {
     region: Region,
     /// Worked out from the header once, and never empty.
-    places: Vec<Place>,
+    places: Vec<ArenaLayout>,
 }
 
 impl Deref for Tables {
@@ -85,13 +116,13 @@ impl Deref for Tables {
 
 impl Tables {
     /// Sizes and maps a new file for a heap with this budget, and writes its header once `populate`
-    /// has given that pages. Address space costs nothing, unless `ulimit -v` limits it.
+    /// has given that pages.
     pub(super) fn create(
-        file: BorrowedFd<'_>,
+        file: Kept,
         budget: u64,
         populate: impl Fn(&Region, Range<u64>) -> Result<()>,
     ) -> Result<Self> {
-        let room = limits::largest_mapping();
+        let room = address_space::largest_claim()?.min(limits::file_size().unwrap_or(u64::MAX));
         // Twice the budget, so that fragments rarely keep a large block from finding a place.
         let wanted = budget.saturating_mul(2).clamp(ARENA_DATA.min(room / 2), 1 << 44);
         let count = (4 * limits::cores()).clamp(16, MAX_ARENAS);
@@ -99,20 +130,19 @@ impl Tables {
         let each = room / 4 / (count as u64 - 1).max(1);
         let others = Size::within(each, each / 2, ARENA_DATA);
         let others_len = (count as u64 - 1) * (others.blocks * TABLE_BYTES_PER_BLOCK + others.data);
-        let headers_len = ARENAS_AT + count as u64 * STEP;
-        let rest = room.saturating_sub(headers_len + others_len);
+        let rest = room.saturating_sub(headers_len(count) + others_len);
         let first = Size::within(rest, rest / 8, wanted);
         if first.data == 0 {
             return Err(Error::OutOfMemory(format!(
-                "only {} can be mapped for the heap: raise ulimit -v and ulimit -f",
+                "the heap is a file in memory, and does not fit in {}: raise ulimit -f",
                 bytes(room)
             )));
         }
         let sizes = [first, if count == 1 { first } else { others }];
         let places = lay_out(count, sizes);
         let len = places[count - 1].data.end;
-        memfd::fix_size(file, len).during("size the heap")?;
-        let tables = Self { region: Region { mapping: Mapping::new(file, len, true)? }, places };
+        memfd::fix_size(file.get()?, len).during("size the heap")?;
+        let tables = Self { region: map(file, len, Access::Shared)?, places };
         populate(&tables, 0..1)?;
         let header = tables.header();
         header.magic.init(MAGIC);
@@ -126,8 +156,9 @@ impl Tables {
         Ok(tables)
     }
 
-    pub(crate) fn open(file: BorrowedFd<'_>, writable: bool) -> Result<Self> {
-        let (len, start) = memfd::size_and_start::<12>(file).during("read the heap's header")?;
+    pub(crate) fn open(file: Kept, access: Access) -> Result<Self> {
+        let (len, start) =
+            memfd::size_and_start::<12>(file.get()?).during("read the heap's header")?;
         let [magic @ .., a, b, c, d] = start;
         if u64::from_ne_bytes(magic) != MAGIC {
             return Err(Error::Corrupt("it is not a tensorhop heap"));
@@ -136,7 +167,7 @@ impl Tables {
         if theirs != VERSION {
             return Err(Error::Layout { ours: VERSION, theirs });
         }
-        let region = Region { mapping: Mapping::new(file, len, writable)? };
+        let region = map(file, len, access)?;
         let header = region.at::<Header>(0)?;
         let count = header.arenas.get() as usize;
         let sizes =
@@ -151,7 +182,8 @@ impl Tables {
 
     #[inline]
     pub(crate) fn header(&self) -> &Header {
-        self.at(0).expect("both constructors see to it that the mapping is long enough")
+        // SAFETY: both constructors map it for good, and any bytes are a valid `Shared` value.
+        unsafe { &*(self.mapping.address() as *const Header) }
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -177,7 +209,9 @@ impl Tables {
     #[inline]
     pub(crate) fn arena(&self, number: usize) -> Result<&Arena> {
         self.place(number)?;
-        self.at(ARENAS_AT + number as u64 * STEP)
+        let address = self.mapping.address_of(ARENAS_AT + number as u64 * ARENA_STEP);
+        // SAFETY: the same holds for each arena that there is.
+        Ok(unsafe { &*(address as *const Arena) })
     }
 
     /// The arenas that have ever been used, each with its number.
@@ -187,7 +221,7 @@ impl Tables {
     }
 
     #[inline]
-    fn place(&self, arena: usize) -> Result<&Place> {
+    fn place(&self, arena: usize) -> Result<&ArenaLayout> {
         let Some(place) = self.places.get(arena) else {
             return Err(Error::Corrupt("an index is in no arena"));
         };
@@ -196,7 +230,7 @@ impl Tables {
 
     /// How many blocks an arena can have.
     pub(super) fn capacity(&self, arena: usize) -> u64 {
-        self.place(arena).map_or(0, |place| place.capacity)
+        self.place(arena).map_or(0, |place| place.blocks.capacity)
     }
 
     /// The offsets of an arena's data.
@@ -211,21 +245,61 @@ impl Tables {
     }
 
     #[inline]
-    pub(crate) fn block(&self, index: u32) -> Result<&Block> {
-        let (place, nth) = (self.place(arena_of_block(index))?, nth(index, BLOCK_BITS));
-        if nth == 0 || nth >= place.capacity {
-            return Err(Error::Corrupt("a block index is out of range"));
+    fn record<T: Shared>(&self, table: &Table, nth: u64) -> Result<&T> {
+        let size = size_of::<T>() as u64;
+        // Acquires the mapping that `extend` made.
+        if nth == 0 || nth >= table.mapped.load(Acquire) {
+            self.extend(table, nth, size)?;
         }
-        self.at(place.blocks_at + nth * 64)
+        // SAFETY: it is mapped for good and aligned, and any bytes are a valid `Shared` value.
+        Ok(unsafe { &*(self.mapping.address_of(table.offset + nth * size) as *const T) })
+    }
+
+    #[cold]
+    fn extend(&self, table: &Table, nth: u64, size: u64) -> Result<()> {
+        if nth == 0 || nth >= table.capacity {
+            return Err(Error::Corrupt("an index is out of range"));
+        }
+        let end = (table.offset + (nth + 1) * size).next_multiple_of(PIECE);
+        let count = ((end - table.offset) / size).min(table.capacity);
+        self.mapping.map_for_good(table.offset..table.offset + count * size)?;
+        table.mapped.fetch_max(count, Release);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn block(&self, index: u32) -> Result<&Block> {
+        self.record(&self.place(arena_of_block(index))?.blocks, nth(index, BLOCK_BITS))
     }
 
     #[inline]
     pub(crate) fn hold(&self, index: u32) -> Result<&HoldRecord> {
-        let (place, nth) = (self.place(arena_of_hold(index))?, nth(index, HOLD_BITS));
-        if nth == 0 || nth >= 2 * place.capacity {
-            return Err(Error::Corrupt("a hold index is out of range"));
+        self.record(&self.place(arena_of_hold(index))?.holds, nth(index, HOLD_BITS))
+    }
+
+    /// A hold that is about to become this process's. Its block's record is mapped now, since a
+    /// failure afterwards would lose the hold.
+    #[inline]
+    pub(super) fn hold_and_block(&self, index: u32) -> Result<&HoldRecord> {
+        let hold = self.hold(index)?;
+        self.block(hold.block.get()).map(|_| hold)
+    }
+
+    /// Maps all the records of an arena that were ever used. Without this, a search that runs out of
+    /// address space ends early, as if there were no more.
+    #[inline]
+    pub(crate) fn map_records(&self, number: usize) -> Result<()> {
+        let (place, arena) = (self.place(number)?, self.arena(number)?);
+        for (table, count, size) in [
+            (&place.blocks, arena.block_count.get(), size_of::<Block>()),
+            (&place.holds, arena.hold_count.get(), size_of::<HoldRecord>()),
+        ] {
+            let last = u64::from(count).min(table.capacity - 1);
+            if last != 0 && last >= table.mapped.load(Relaxed) {
+                self.extend(table, last, size as u64)?;
+            }
         }
-        self.at(place.blocks_at + place.capacity * 64 + nth * 32)
+        Ok(())
     }
 
     /// The hold with an index that may be anything, if that record was ever used.
@@ -280,14 +354,21 @@ impl Tables {
         Ok(start..end)
     }
 
-    /// The structure that starts `skip` bytes into a block.
+    /// The offset of a `T` that starts `skip` bytes into a block.
     #[inline]
-    pub(crate) fn body_at<T: Shared>(&self, block: &Block, skip: u64) -> Result<&T> {
+    pub(crate) fn offset_in<T>(&self, block: &Block, skip: u64) -> Result<u64> {
         let extent = self.extent(block)?;
-        if extent.end - extent.start < skip + size_of::<T>() as u64 {
+        if extent.end - extent.start < skip.saturating_add(size_of::<T>() as u64) {
             return Err(Error::Corrupt("a block is too small for its kind"));
         }
-        self.at(extent.start + skip)
+        Ok(extent.start + skip)
+    }
+
+    /// The structure there. That part of the heap then stays mapped, so a block that comes and goes
+    /// with messages is better reached through a hold.
+    #[inline]
+    pub(crate) fn body_at<T: Shared>(&self, block: &Block, skip: u64) -> Result<&T> {
+        self.at(self.offset_in::<T>(block, skip)?)
     }
 
     #[inline]

@@ -36,6 +36,7 @@ impl Heap {
         let arena = self.arena(number)?;
         let side = usize::from(number != self.own_arena.load(Relaxed));
         let txn = Txn::begin(self, &arena.lock, &arena.logs, side, wait.into())?;
+        self.map_records(number)?;
         let trim_afterwards = TrimAfterwards::new(self, number, arena);
         Ok(ArenaTxn { heap: self, arena, number, has_passed_on: false, txn, trim_afterwards })
     }

@@ -32,7 +32,9 @@ pub(crate) static CHORE: Chore = Chore::new(|| {
     // The calls of a child that could not be registered raise, and it has nothing to tidy.
     joined::all().iter().filter(|heap| heap.is_joined()).fold(false, |again, heap| {
         let unfinished = heap.tidy().or_report(NOT_FREED).is_none();
-        again | unfinished | (heap.committed() > LARGE) | heap.has_resting_members()
+        let is_large = heap.committed() > LARGE;
+        heap.unmap_if_shrunk();
+        again | unfinished | is_large | heap.has_resting_members()
     })
 });
 

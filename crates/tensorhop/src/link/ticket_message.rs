@@ -106,7 +106,7 @@ fn origin_and_manifest(message: &Hold, draft: &Draft<'_>, keeper: Keeper<'_>) ->
     let ([view], Ok(Token::Tensor(_))) = (draft.views, Reader(draft.body).token()) else {
         return Ok(Vec::new());
     };
-    let (heap, manifest) = (message.heap(), open::copy_manifest(message.heap(), message.index())?);
+    let (heap, manifest) = (message.heap(), open::copy_manifest(message)?);
     let (mut origin, memory) = (Origin::default(), view.shared_memory());
     let parsed = Parsed::new(&manifest)?;
     match (&*parsed.parts, memory.as_ref().and_then(|memory| memory.hold())) {

@@ -17,8 +17,8 @@ use crate::cuda::fence::Fence;
 use crate::cuda::lease::Backlog;
 use crate::cuda::loan::LOAN;
 use crate::deadline::Deadline;
-use crate::error::Result;
-use crate::heap::layout::{BlockId, arena_of_block};
+use crate::error::{Error, Result};
+use crate::heap::layout::{Block, BlockId, arena_of_block};
 use crate::heap::tables::Tables;
 use crate::heap::{Heap, Hold};
 use crate::tensor::handle::Tensor;
@@ -96,39 +96,59 @@ impl Contents {
 /// Copies a structure out of a message's manifest, `skip` bytes in.
 fn peek<T: FromBytes>(tables: &Tables, message: u32, skip: u64) -> Result<T> {
     let block = tables.block(message)?;
-    let extent = tables.extent(block)?;
-    let manifest_at = block.view::<MessageView>().manifest_at.get();
-    let start = extent.start.saturating_add(manifest_at).saturating_add(skip);
-    if !block.is(MESSAGE) || start.saturating_add(size_of::<T>() as u64) > extent.end {
+    if !block.is(MESSAGE) {
         return Err(malformed());
     }
-    // SAFETY: the bytes are inside the mapping, and any value of them is a `T`.
-    Ok(unsafe { ((tables.mapping.address() + start as usize) as *const T).read_unaligned() })
+    let skip = block.view::<MessageView>().manifest_at.get().saturating_add(skip);
+    tables.read(tables.offset_in::<T>(block, skip)?)
 }
 
 /// What a message counts for in a queue with a limit on bytes. A damaged one is nothing.
-pub(crate) fn bytes_of(tables: &Tables, message: u32) -> u64 {
-    peek::<Counts>(tables, message, 0).map_or(0, |counts| counts.bytes)
+pub(crate) fn bytes_of(tables: &Tables, message: u32) -> Result<u64> {
+    match peek::<Counts>(tables, message, 0) {
+        Err(Error::Corrupt(_)) => Ok(0),
+        other => other.map(|counts| counts.bytes),
+    }
 }
 
 /// Only this copy is used, so nothing can change between a check and a use.
+///
+/// # Safety
+/// The `size` bytes of the message's block must be mapped at `address`.
 #[inline]
-pub(crate) fn copy_manifest(tables: &Tables, message: u32) -> Result<ManifestBytes> {
-    let block = tables.block(message)?;
-    let (extent, manifest_at) =
-        (tables.extent(block)?, block.view::<MessageView>().manifest_at.get());
-    let len = peek::<Counts>(tables, message, 0)?.len;
-    if manifest_at.saturating_add(len) > extent.end - extent.start {
+unsafe fn copy_manifest_at(message: &Block, address: usize, size: u64) -> Result<ManifestBytes> {
+    let manifest_at = message.view::<MessageView>().manifest_at.get();
+    let room = size.saturating_sub(manifest_at);
+    if !message.is(MESSAGE) || room < size_of::<Counts>() as u64 {
         return Err(malformed());
     }
-    let mut manifest = ManifestBytes::with_capacity(len as usize);
-    // SAFETY: the source is inside the mapping, and the vector has the room.
+    let start = (address + manifest_at as usize) as *const u8;
+    // SAFETY: the source is inside the block, any bytes are `Counts`, and the vector has the room.
     unsafe {
-        let start = (tables.mapping.address() + (extent.start + manifest_at) as usize) as *const u8;
+        let len = start.cast::<Counts>().read_unaligned().len;
+        if len > room {
+            return Err(malformed());
+        }
+        let mut manifest = ManifestBytes::with_capacity(len as usize);
         start.copy_to_nonoverlapping(manifest.as_mut_ptr(), len as usize);
         manifest.set_len(len as usize);
+        Ok(manifest)
     }
-    Ok(manifest)
+}
+
+#[inline]
+pub(crate) fn copy_manifest(message: &Hold) -> Result<ManifestBytes> {
+    // SAFETY: a block is mapped while it is held.
+    unsafe { copy_manifest_at(message.block(), message.address()?, message.size()) }
+}
+
+/// The same for a message that the caller keeps with no hold.
+#[inline]
+fn copy_kept_manifest(tables: &Tables, message: &Block) -> Result<ManifestBytes> {
+    let extent = tables.extent(message)?;
+    let size = extent.end - extent.start;
+    // SAFETY: it is mapped during the call.
+    tables.mapping.with(extent, |address| unsafe { copy_manifest_at(message, address, size) })?
 }
 
 /// Opens a message that `keeper` keeps, with no lock and no hold. All its tensors must be copies in
@@ -153,7 +173,7 @@ pub(crate) fn open_kept(
         Part::Nowhere(uuid) => nowhere(uuid),
         Part::Shared { .. } | Part::Foreign { .. } => Err(malformed()),
     };
-    Contents::new(copy_manifest(heap, message)?, false, |_| Ok(()), open)
+    Contents::new(copy_kept_manifest(heap, heap.block(message)?)?, false, |_| Ok(()), open)
 }
 
 /// The memory of a tensor without elements.
@@ -194,7 +214,7 @@ impl Delivery {
     pub(crate) fn await_success(&self, deadline: &Deadline<'_>) -> Result<()> {
         let heap = self.head.heap();
         self.await_streams(&deadline.without_limit())?;
-        check_fences(heap, &Parsed::new(&copy_manifest(heap, self.head.index())?)?.fences)
+        check_fences(heap, &Parsed::new(&copy_manifest(&self.head)?)?.fences)
     }
 
     /// Checks the message and maps its tensors.
@@ -203,10 +223,10 @@ impl Delivery {
         let Self { head, header, taken, audience, backlog } = self;
         let is_alone =
             !std::mem::replace(&mut header.was_opened, true) && *audience == Audience::OneReceiver;
-        let readers = if is_alone { Readers::One } else { Readers::Many(None) };
+        let readers = if is_alone { Readers::One } else { Readers::many_of(head) };
         let mut opening = Opening { head, taken, readers, backlog: backlog.as_ref(), deadline };
         Contents::new(
-            copy_manifest(head.heap(), head.index())?,
+            copy_manifest(head)?,
             *audience == Audience::Everybody,
             |fences| check_fences(head.heap(), fences),
             |part| opening.part(part),

@@ -46,6 +46,12 @@ impl Lock {
         self.0.word.fetch_update(Acquire, Relaxed, swap).is_ok()
     }
 
+    /// Undoes `take_over`, for one that cannot make the repair. The next waiter tries.
+    pub(crate) fn leave_to(&self, dead: u32) {
+        self.0.word.store(dead << 1 | SLEEPERS, Release);
+        self.0.wake(1);
+    }
+
     #[inline]
     pub(crate) fn unlock(&self) {
         if self.0.word.swap(0, Release) & SLEEPERS != 0 {

@@ -20,8 +20,10 @@ use super::signal::Signal;
 use super::txn::{Log, Txn, Users};
 use crate::deadline::Deadline;
 use crate::error::Result;
-use crate::sys::mapping::Mapping;
+use crate::sys::kept::Kept;
+use crate::sys::mapping::Access;
 use crate::sys::memfd;
+use crate::sys::sparse::SparseMapping;
 
 const DEAD: u32 = 9;
 const FOREVER: Duration = Duration::MAX;
@@ -144,7 +146,8 @@ impl Family {
     fn new() -> Self {
         let file = memfd::create("model").unwrap();
         memfd::fix_size(file.as_fd(), 4096).unwrap();
-        let region = Region { mapping: Mapping::new(file.as_fd(), 4096, true).unwrap() };
+        let file = Arc::new(Kept::new(file).unwrap());
+        let region = Region { mapping: SparseMapping::new(file, 0..4096, Access::Shared).unwrap() };
         Self { lock: Lock::default(), region, dead: AtomicU32::new(0) }
     }
 

@@ -1,23 +1,34 @@
-//! A mapping whose structures are reached by checked offsets.
+//! A mapped file whose structures are reached by checked offsets.
 #![allow(unsafe_code)]
+
+use zerocopy::FromBytes;
 
 use super::fields::Shared;
 use crate::error::{Error, Result};
-use crate::sys::mapping::Mapping;
+use crate::sys::sparse::SparseMapping;
 
 pub struct Region {
-    pub(crate) mapping: Mapping,
+    pub(crate) mapping: SparseMapping,
 }
 
 impl Region {
+    /// The structure at `offset`, whose part of the file then stays mapped.
     #[inline]
     pub(crate) fn at<T: Shared>(&self, offset: u64) -> Result<&T> {
-        let end = offset.saturating_add(size_of::<T>() as u64);
-        if end > self.mapping.len() || !offset.is_multiple_of(align_of::<T>() as u64) {
+        if !offset.is_multiple_of(align_of::<T>() as u64) {
             return Err(Error::Corrupt("an offset is out of range"));
         }
-        // SAFETY: in bounds and aligned, and any bytes are a valid `Shared` value.
-        Ok(unsafe { &*((self.mapping.address() + offset as usize) as *const T) })
+        let end = offset.saturating_add(size_of::<T>() as u64);
+        // SAFETY: mapped for good and aligned, and any bytes are a valid `Shared` value.
+        Ok(unsafe { &*(self.mapping.map_for_good(offset..end)? as *const T) })
+    }
+
+    /// A copy of the value at `offset`, which leaves that part free to be unmapped.
+    #[inline]
+    pub(crate) fn read<T: FromBytes>(&self, offset: u64) -> Result<T> {
+        // SAFETY: it is mapped meanwhile, and any bytes are a `T`.
+        let read = |address| unsafe { (address as *const T).read_unaligned() };
+        self.mapping.with(offset..offset.saturating_add(size_of::<T>() as u64), read)
     }
 
     #[inline]

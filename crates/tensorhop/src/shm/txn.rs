@@ -7,7 +7,8 @@
 //! A killed process has performed all of its stores by the time that the kernel reports it dead,
 //! so only the compiler has to be kept from reordering them.
 
-use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
 use std::time::{Duration, Instant};
 
 use super::fields::{U32, U64};
@@ -61,9 +62,10 @@ pub(crate) struct Log<const N: usize> {
 }
 
 impl<const N: usize> Log<N> {
-    /// The process whose step is under way, or has yet to be undone.
+    /// The process whose step is under way, or has yet to be undone. It takes no lock. If it names
+    /// nobody, or a later writer, the caller acquires what an undo has put back.
     pub(crate) fn unfinished_by(&self) -> Option<u32> {
-        (self.len.get() != 0).then(|| self.writer.get())
+        (self.len.0.load(Acquire) != 0).then(|| self.writer.0.load(Acquire))
     }
 
     /// Swaps each old value with its field's. Going `backwards` undoes the step, and going forwards
@@ -87,8 +89,10 @@ impl<const N: usize> Log<N> {
 pub(crate) struct Locked<'a> {
     lock: &'a Lock,
     serial: u32,
-    /// Whether its last owner died holding it.
-    pub(crate) is_inherited: bool,
+    /// Its last owner, if that died holding it.
+    pub(crate) dead_owner: Option<u32>,
+    /// Set if that one's step could not be undone, so that the lock must stay in its name.
+    is_left_unrepaired: bool,
     _gate: Gate,
 }
 
@@ -98,9 +102,15 @@ impl<'a> Locked<'a> {
         let (mut waiting_since, mut dead) = (None::<Instant>, None);
         loop {
             let (gate, serial) = (Gate::enter(), users.serial()?);
-            let is_inherited = dead.is_some_and(|dead| lock.take_over(dead, serial));
-            if is_inherited || lock.try_lock(serial, waiting_since.is_some()) {
-                return Ok(Self { lock, serial, is_inherited, _gate: gate });
+            let dead_owner = dead.filter(|&dead| lock.take_over(dead, serial));
+            if dead_owner.is_some() || lock.try_lock(serial, waiting_since.is_some()) {
+                return Ok(Self {
+                    lock,
+                    serial,
+                    dead_owner,
+                    is_left_unrepaired: false,
+                    _gate: gate,
+                });
             }
             drop(gate);
             let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
@@ -121,7 +131,10 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         fault_point();
-        self.lock.unlock();
+        match self.dead_owner {
+            Some(dead) if self.is_left_unrepaired => self.lock.leave_to(dead),
+            _ => self.lock.unlock(),
+        }
     }
 }
 
@@ -133,18 +146,23 @@ pub(crate) struct Txn<'a> {
     _locked: Locked<'a>,
 }
 
-fn undo(region: &Region, len: &U32, entries: &[[U64; 2]]) {
+/// It fails only if a field cannot be mapped, and may then be done again.
+fn undo(region: &Region, len: &U32, entries: &[[U64; 2]]) -> Result<()> {
     for [place, old] in entries.iter().take(len.get() as usize).rev() {
         fault_point();
-        // An entry that points nowhere is damage, which the next reader of that state reports.
-        let _ = match place.get() {
+        let restored = match place.get() {
             wide if wide & 1 == 1 => region.at::<U64>(wide - 1).map(|f| f.init(old.get())),
             narrow => region.at::<U32>(narrow).map(|f| f.init(old.get() as u32)),
         };
+        // An entry that points nowhere is damage, which the next reader of that state reports.
+        if !matches!(restored, Err(Error::Corrupt(_))) {
+            restored?;
+        }
     }
-    compiler_fence(SeqCst);
     fault_point();
-    len.init(0);
+    // Releases the old values to `unfinished_by`, as do the later stores to `len` and `writer`.
+    len.0.store(0, Release);
+    Ok(())
 }
 
 impl<'a> Txn<'a> {
@@ -157,13 +175,14 @@ impl<'a> Txn<'a> {
         side: usize,
         wait: Wait<'_>,
     ) -> Result<Self> {
-        let (locked, region) = (Locked::acquire(lock, users, wait)?, users.region());
-        if locked.is_inherited {
+        let (mut locked, region) = (Locked::acquire(lock, users, wait)?, users.region());
+        if locked.dead_owner.is_some() {
             // Both, since the dead owner may have been repairing after another.
-            logs.iter().for_each(|log| undo(region, &log.len, &log.entries));
+            let undone = logs.iter().try_for_each(|log| undo(region, &log.len, &log.entries));
+            undone.inspect_err(|_| locked.is_left_unrepaired = true)?;
         }
         let Log { len, writer, entries } = &logs[side];
-        writer.init(locked.serial);
+        writer.0.store(locked.serial, Release);
         Ok(Self { region, len, entries, logged: 0, _locked: locked })
     }
 
@@ -211,7 +230,7 @@ impl<'a> Txn<'a> {
     pub(crate) fn commit(&mut self) {
         compiler_fence(SeqCst);
         fault_point();
-        self.len.init(0);
+        self.len.0.store(0, Release);
         self.logged = 0;
         compiler_fence(SeqCst);
     }
@@ -220,7 +239,8 @@ impl<'a> Txn<'a> {
     #[inline]
     pub(crate) fn roll_back(&mut self) {
         if std::mem::take(&mut self.logged) != 0 {
-            undo(self.region, self.len, self.entries);
+            // These fields are mapped, since this process has just written them.
+            let _ = undo(self.region, self.len, self.entries);
         }
     }
 }

@@ -3,7 +3,6 @@
 #![allow(missing_docs)]
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use crate::channel::base::{Channel, ChannelKind, State};
@@ -22,6 +21,8 @@ use crate::heap::usage::{Held, Summary, device_bytes, held_by_owner, short_id};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::U64;
 use crate::sys;
+use crate::sys::kept::Kept;
+use crate::sys::mapping::Access;
 
 #[derive(Debug)]
 pub struct ProcessCensus {
@@ -244,7 +245,8 @@ impl HeapCensus {
                 if std::fs::read_link(fd.path()).is_ok_and(|link| link.as_os_str() == &*target)
                     && let Ok(file) = std::fs::File::open(fd.path())
                     && file.metadata().is_ok_and(|file| files.insert(file.ino()))
-                    && let Ok(tables) = Tables::open(file.as_fd(), false)
+                    && let Ok(file) = Kept::new(file.into())
+                    && let Ok(tables) = Tables::open(file, Access::ReadOnly)
                 {
                     found.insert(tables.id(), Self::of(&tables));
                 }

@@ -123,7 +123,7 @@ impl Lock {
         }
         fault_point();
         // One at a time, since one that came too late would spoil the heir's record of the debt.
-        // A child that could not be registered can never have the arena's lock, and goes on without.
+        // A child that was not registered can never have the arena's lock, and goes on without.
         let alone = self.hold().begin(Wait::For(FOR_A_RIVAL));
         if matches!(alone, Err(Error::Stalled)) || !is_left() {
             return None;

@@ -3,21 +3,32 @@
 //! A thread passes a gate before it touches process-wide state. A fork closes the gate and waits
 //! until nobody is inside, so the child inherits no taken mutex and no half-made change. Code
 //! inside the gate must therefore be brief: it never sleeps, and never waits for the GIL.
+//!
+//! `_Fork` and a raw `clone` run no handler. Their child notices by a word that the kernel wipes in
+//! every fork, and runs the children's hooks when it first comes to the gate.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 const CLOSED: u32 = 1 << 31;
 /// `CLOSED`, and the number of threads inside.
 static GATE: AtomicU32 = AtomicU32::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static HOOKS: Guarded<Vec<&'static Hooks>> = Guarded::new(Vec::new());
+
+/// Points at one of the constants below, in a page that a fork wipes. Null until there are handlers.
+static WITNESS: AtomicPtr<AtomicU32> = AtomicPtr::new(std::ptr::null_mut());
+const WIPED: u32 = 0;
+const RUNNING_HOOKS: u32 = 1;
+const UP_TO_DATE: u32 = 2;
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -30,6 +41,7 @@ pub(crate) struct Hooks {
     pub(crate) prepare: fn(),
     /// Also runs when the fork failed.
     pub(crate) parent: fn(),
+    /// Also runs, late and with no `prepare` before it, after a fork that ran no handler.
     pub(crate) child: fn(),
 }
 
@@ -52,13 +64,60 @@ fn insert(hooks: &'static Hooks, place: fn(&Vec<&'static Hooks>) -> usize) {
     }
 }
 
+fn witness() -> Option<&'static AtomicU32> {
+    // SAFETY: it points at a word that is never unmapped. Acquires that word's first value.
+    unsafe { WITNESS.load(Acquire).as_ref() }
+}
+
+/// Sees to it that there are handlers, and that the hooks have run for every fork so far.
+#[inline]
 fn install() {
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
-    // Set only afterwards, or a fork in between would leave its child without handlers for good.
-    if !INSTALLED.load(Acquire) {
-        add_handlers();
-        INSTALLED.store(true, Release);
+    if witness().is_none_or(|word| word.load(Acquire) != UP_TO_DATE) {
+        catch_up();
     }
+}
+
+#[cold]
+fn catch_up() {
+    if IS_FORKING.get() {
+        return;
+    }
+    let Some(word) = witness() else {
+        add_handlers();
+        // Set only afterwards, or a fork in between would leave its child without handlers for good.
+        let _ = WITNESS.compare_exchange(std::ptr::null_mut(), new_witness(), Release, Relaxed);
+        return;
+    };
+    if word.compare_exchange(WIPED, RUNNING_HOOKS, Relaxed, Relaxed).is_ok() {
+        IS_FORKING.set(true);
+        DEPTH.set(DEPTH.get() + 1);
+        child();
+    }
+    // Acquires what the hooks changed.
+    while word.load(Acquire) != UP_TO_DATE {
+        nap();
+    }
+}
+
+/// Where the kernel cannot wipe a page, forks without handlers go unnoticed.
+fn new_witness() -> *mut AtomicU32 {
+    static NEVER_WIPED: AtomicU32 = AtomicU32::new(UP_TO_DATE);
+    let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, size_of::<AtomicU32>());
+    // SAFETY: the kernel picks a page that nothing else uses, and the other calls are on that page.
+    unsafe {
+        let Ok(page) = mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE)
+        else {
+            return (&raw const NEVER_WIPED).cast_mut();
+        };
+        page.cast::<AtomicU32>().write(AtomicU32::new(UP_TO_DATE));
+        let _ = mm::madvise(page, len, Advice::LinuxWipeOnFork);
+        page.cast()
+    }
+}
+
+/// For a child of a raw `clone` that uses no heap, and in which the hooks must not run.
+pub(super) fn skip_hooks() {
+    witness().inspect(|word| word.store(UP_TO_DATE, Relaxed));
 }
 
 /// Threads that race may each add them. One copy of each handler does the work.
@@ -77,9 +136,13 @@ fn run(pick: fn(&Hooks) -> fn()) {
 }
 
 extern "C" fn prepare() {
-    if IS_FORKING.replace(true) {
+    if IS_FORKING.get() {
         return;
     }
+    if witness().is_some() {
+        catch_up();
+    }
+    IS_FORKING.set(true);
     while GATE.fetch_or(CLOSED, Acquire) & CLOSED != 0 {
         nap();
     }
@@ -101,13 +164,16 @@ extern "C" fn parent() {
 }
 
 extern "C" fn child() {
-    if !IS_FORKING.replace(false) {
+    if !IS_FORKING.get() {
         return;
     }
+    witness().inspect(|word| word.store(RUNNING_HOOKS, Relaxed));
     GENERATION.fetch_add(1, Relaxed);
     run(|hooks| hooks.child);
+    IS_FORKING.set(false);
     DEPTH.set(DEPTH.get() - 1);
     GATE.store(DEPTH.get().min(1), Release);
+    witness().inspect(|word| word.store(UP_TO_DATE, Release));
 }
 
 /// Whether this process comes from a fork, and has not executed another program since. `None` where
@@ -121,7 +187,9 @@ pub(crate) fn is_forked() -> Option<bool> {
 }
 
 /// Differs from the value that any ancestor of this process saw.
+#[inline]
 pub(crate) fn generation() -> u32 {
+    install();
     GENERATION.load(Relaxed)
 }
 
@@ -130,8 +198,8 @@ pub(crate) struct Gate(PhantomData<*const ()>);
 
 impl Gate {
     pub(crate) fn enter() -> Self {
+        install();
         if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            install();
             // Acquires what the fork hooks changed.
             while GATE.fetch_add(1, Acquire) & CLOSED != 0 {
                 GATE.fetch_sub(1, Relaxed);
@@ -206,7 +274,6 @@ impl<T: Default + Send + Sync> PerProcess<T> {
             {
                 return value;
             }
-            install();
             let fresh = Box::into_raw(Box::new((generation(), T::default())));
             if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: another thread won, so nobody has seen this box.

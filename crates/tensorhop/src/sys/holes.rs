@@ -71,6 +71,7 @@ mod tests {
     use rustix::pipe::{IoSliceRaw, SpliceFlags, vmsplice};
 
     use super::*;
+    use crate::sys::mapping::Access;
     use crate::sys::memfd;
 
     #[test]
@@ -79,7 +80,7 @@ mod tests {
         for (hole, kept) in [(0..half, half), (half..HUGE_PAGE, 0)] {
             let file = memfd::create("holes").unwrap();
             memfd::fix_size(file.as_fd(), HUGE_PAGE).unwrap();
-            let mapping = Mapping::new(file.as_fd(), HUGE_PAGE, true).unwrap();
+            let mapping = Mapping::new(file.as_fd(), 0..HUGE_PAGE, Access::Shared).unwrap();
             let whole = 0..HUGE_PAGE;
             if mapping.populate(whole.clone()).and_then(|()| mapping.collapse(whole)).is_err() {
                 return eprintln!("skipped: this kernel gives no huge page");

@@ -81,11 +81,6 @@ impl Kept {
         fd.ok_or_else(|| io::Error::other("this process closed it; leave inherited ones open"))
             .during("use one of tensorhop's descriptors")
     }
-
-    /// The file's device and inode numbers.
-    pub(crate) fn identity(&self) -> (u64, u64) {
-        self.identity
-    }
 }
 
 impl Drop for Kept {

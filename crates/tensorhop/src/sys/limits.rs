@@ -2,7 +2,7 @@
 
 use std::fs::read_to_string;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -25,15 +25,25 @@ pub(crate) fn machine_memory() -> u64 {
     info.totalram * u64::from(info.mem_unit)
 }
 
-pub(crate) fn has_limited_address_space() -> bool {
-    getrlimit(Resource::As).current.is_some()
+/// `ulimit -v`, in bytes.
+pub(crate) fn address_space() -> Option<u64> {
+    getrlimit(Resource::As).current
 }
 
-/// The largest file that one heap should map: `ulimit -f`, or a third of what `ulimit -v` leaves.
-pub(crate) fn largest_mapping() -> u64 {
-    let address_space = getrlimit(Resource::As).current.map(|limit| {
-        let pages = number(Path::new("/proc/self/statm")).unwrap_or(0);
-        limit.saturating_sub(pages * super::mapping::page_size()) / 3
-    });
-    address_space.into_iter().chain(getrlimit(Resource::Fsize).current).min().unwrap_or(u64::MAX)
+/// `ulimit -f`, in bytes. It also applies to a file in memory.
+pub(crate) fn file_size() -> Option<u64> {
+    getrlimit(Resource::Fsize).current
+}
+
+/// Whether a private mapping takes from a limit even where it is never written: under `ulimit -v`,
+/// `ulimit -d` or strict overcommit.
+pub(crate) fn is_private_memory_limited() -> bool {
+    const UNKNOWN: u64 = u64::MAX;
+    const STRICT: u64 = 2;
+    static OVERCOMMIT: AtomicU64 = AtomicU64::new(UNKNOWN);
+    if OVERCOMMIT.load(Relaxed) == UNKNOWN {
+        OVERCOMMIT.store(number(Path::new("/proc/sys/vm/overcommit_memory")).unwrap_or(0), Relaxed);
+    }
+    OVERCOMMIT.load(Relaxed) == STRICT
+        || address_space().or(getrlimit(Resource::Data).current).is_some()
 }

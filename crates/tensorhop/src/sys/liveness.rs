@@ -1,15 +1,23 @@
-//! Telling whether a process lives, without its pid.
+//! Telling whether a process lives. Only proof counts as death, since taking the living for dead
+//! would free their memory and break their locks.
 //!
 //! A process locks one byte of a file, through an open file description of its own. The kernel
 //! drops the lock with the description's last reference. Once that reference is a mapping which
 //! forks do not copy, the lock lasts exactly as long as the address space.
+//!
+//! A process that has closed its descriptors can neither take such a lock nor test one. Then a pid
+//! stands in. That is weaker, as an `exec` goes unseen, but it can still prove a death.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, PidfdFlags};
+
 use super::kept::Kept;
-use super::mapping::{Mapping, page_size};
+use super::mapping::{Access, Mapping, page_size};
 use crate::error::{During, Result};
 
 fn request(file: BorrowedFd<'_>, command: i32, byte: u32) -> io::Result<libc::flock> {
@@ -38,26 +46,32 @@ pub(crate) fn claim(description: BorrowedFd<'_>, byte: u32) -> Result<bool> {
 
 /// Ties a description to this address space, until the result is dropped.
 pub(crate) fn tie_to_address_space(description: OwnedFd) -> Result<Mapping> {
-    let page = Mapping::new(description.as_fd(), page_size(), false)?;
+    let page = Mapping::new(description.as_fd(), 0..page_size(), Access::ReadOnly)?;
     page.set_inherited(0..page_size(), false).during("keep a page from forks")?;
     Ok(page)
 }
 
-/// Whether `byte` is locked. In doubt it is, since taking the living for dead would tear state.
-pub(crate) fn is_claimed(file: &Kept, byte: u32) -> bool {
-    match file.get() {
-        Ok(fd) => {
-            !request(fd, libc::F_OFD_GETLK, byte).is_ok_and(|l| l.l_type == libc::F_UNLCK as _)
-        }
-        // The list can skip a line when it changes while being read, so ask more than once.
-        Err(_) => (0..3).any(|_| is_listed(file, byte)),
-    }
+/// Whether `byte` is locked. `None` if this process cannot tell.
+pub(crate) fn is_claimed(file: &Kept, byte: u32) -> Option<bool> {
+    let lock = request(file.get().ok()?, libc::F_OFD_GETLK, byte).ok()?;
+    Some(lock.l_type != libc::F_UNLCK as _)
 }
 
-/// The slow way, for a process that closed its descriptors.
-fn is_listed(file: &Kept, byte: u32) -> bool {
-    let (device, inode) = file.identity();
-    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
-    let entry = format!(" {major:02x}:{minor:02x}:{inode} {byte} {byte}\n");
-    std::fs::read_to_string("/proc/locks").map_or(true, |locks| locks.contains(&entry))
+/// The number of this process's PID namespace, or 0 if that is not known.
+pub(crate) fn pid_namespace() -> u32 {
+    rustix::fs::stat("/proc/self/ns/pid").map_or(0, |it| it.st_ino.try_into().unwrap_or(0))
+}
+
+/// Whether the process that had `pid` in this one's namespace is known to have ended. Another that has
+/// got the pid since can only hide that.
+pub(crate) fn has_ended(pid: u32) -> bool {
+    let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw) else { return false };
+    // A zombie still has its pid. Its descriptor is readable once all its threads have ended.
+    let is_zombie = |fd: OwnedFd| {
+        let mut fds = [PollFd::new(&fd, PollFlags::IN)];
+        poll(&mut fds, Some(&Timespec::default())).is_ok()
+            && fds[0].revents().contains(PollFlags::IN)
+    };
+    process::test_kill_process(pid) == Err(Errno::SRCH)
+        || process::pidfd_open(pid, PidfdFlags::empty()).is_ok_and(is_zombie)
 }

@@ -25,6 +25,12 @@ pub(crate) fn size_and_start<const N: usize>(file: BorrowedFd<'_>) -> io::Result
     Ok((fs::fstat(file)?.st_size as u64, start))
 }
 
+/// Gives a range's pages back to the system.
+pub(crate) fn punch(file: BorrowedFd<'_>, range: Range<u64>) -> io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(fs::fallocate(file, flags, range.start, range.end - range.start)?)
+}
+
 /// Gives whole pages to a range, without mapping them.
 ///
 /// An older kernel undoes the whole call when a signal arrives. So after each, the pieces shrink,

@@ -1,5 +1,6 @@
 //! What tensorhop needs from Linux.
 
+pub(crate) mod address_space;
 pub(crate) mod beacon;
 pub(crate) mod bulk;
 pub(crate) mod cgroup;
@@ -17,9 +18,11 @@ pub(crate) mod memfd;
 pub(crate) mod name_lock;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
+pub(crate) mod pinned;
 pub(crate) mod pipes;
 pub(crate) mod probe_child;
 pub(crate) mod socket;
+pub(crate) mod sparse;
 pub(crate) mod spin;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

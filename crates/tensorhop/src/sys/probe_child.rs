@@ -34,6 +34,7 @@ fn try_once(question: &(impl Fn() -> u8 + RefUnwindSafe), limit: Duration) -> Op
         let none: libc::c_long = 0;
         let child = libc::syscall(libc::SYS_clone, none, none, none, none, none) as libc::pid_t;
         if child == 0 {
+            super::fork::skip_hooks();
             // It has the descriptors by which others tell that this process lives.
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
             libc::signal(libc::SIGALRM, libc::SIG_DFL);

@@ -15,11 +15,12 @@ use crate::cuda::{borrowing, chunk, guard, loan};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
 use crate::heap::copies::overlay::Overlay;
-use crate::heap::copies::private::PrivateBlock;
-use crate::heap::copies::window::Window;
+use crate::heap::copies::received::ReceivedBlock;
+use crate::heap::copies::window::{CowBlock, Windows};
 use crate::heap::kind::Kind;
 use crate::heap::{Heap, Hold};
 use crate::sys::fork::Guarded;
+use crate::sys::mapping::invalidate_registrations;
 
 /// Where a tensor lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,8 +35,21 @@ pub enum Device {
 /// Who else reads a block that came by copy.
 pub(crate) enum Readers {
     One,
-    /// With the window that its message's last block was mapped through.
-    Many(Option<Arc<Window>>),
+    Many(Windows),
+}
+
+/// Up to these sizes, a copy costs less than keeping the block, or than mapping it.
+const COPIED_FOR_ONE: u64 = 1 << 10;
+const COPIED_FOR_MANY: u64 = 64 << 10;
+
+impl Readers {
+    /// For a message that others read too, whose blocks can share windows.
+    pub(crate) fn many_of(message: &Hold) -> Self {
+        let extents = message.attached_blocks().filter_map(|it| message.heap().extent(it).ok());
+        Self::Many(Windows::over(
+            extents.filter(|it| it.end - it.start > COPIED_FOR_MANY).collect(),
+        ))
+    }
 }
 
 /// Aligned as blocks are.
@@ -47,7 +61,8 @@ enum Backing {
     Private(#[allow(dead_code)] Vec<u128>),
     /// A block's bytes, in the spare room of the vector.
     CopiedOut(#[allow(dead_code)] Vec<Aligned>),
-    Received(#[allow(dead_code)] PrivateBlock),
+    Received(ReceivedBlock),
+    CopyOnWrite(CowBlock),
     /// With what keeps the bytes under it.
     Overlaid(#[allow(dead_code)] Overlay, #[allow(dead_code)] Arc<dyn Any + Send + Sync>),
     Heap(Hold),
@@ -75,7 +90,10 @@ static HAS_OVERLAPS: AtomicBool = AtomicBool::new(false);
 static SHARED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 fn no_memory(len: u64) -> Error {
-    Error::OutOfMemory(format!("no memory for a tensor of {}", bytes(len)))
+    Error::OutOfMemory(format!(
+        "no memory for a tensor of {}: keep fewer alive, or raise ulimit -v or ulimit -d if one is set",
+        bytes(len)
+    ))
 }
 
 impl Memory {
@@ -109,27 +127,24 @@ impl Memory {
     /// The first `len` bytes of a block in the heap's own memory, as private memory.
     #[inline]
     pub(crate) fn received(hold: Hold, len: u64, readers: &mut Readers) -> Result<Self> {
-        // Up to these sizes, a copy costs less than keeping the block, or than mapping it.
-        const COPIED_FOR_ONE: u64 = 1 << 10;
-        const COPIED_FOR_MANY: u64 = 64 << 10;
-        hold.address()?;
+        hold.extent()?;
         if len > hold.size() {
             return Err(Error::Corrupt("a tensor is larger than its block"));
         }
         let mapped = match readers {
-            Readers::One if len > COPIED_FOR_ONE => PrivateBlock::for_one_reader(hold),
-            Readers::Many(window) if len > COPIED_FOR_MANY => {
-                PrivateBlock::for_many_readers(hold, window)
+            Readers::One if len > COPIED_FOR_ONE => {
+                ReceivedBlock::new(hold).map(|it| (it.address(), Backing::Received(it)))
+            }
+            Readers::Many(windows) if len > COPIED_FOR_MANY => {
+                windows.show(hold).map(|it| (it.address(), Backing::CopyOnWrite(it)))
             }
             _ => Err(hold),
         };
-        let held = match mapped {
-            Ok(block) => {
-                return Ok(Self::new(block.address(), len, Device::Cpu, Backing::Received(block)));
-            }
-            Err(hold) => hold,
-        };
-        Self::copied_out(held.heap(), held.offset()..held.offset() + len)
+        match mapped {
+            Ok((address, backing)) => Ok(Self::new(address, len, Device::Cpu, backing)),
+            // SAFETY: the block is mapped while it is held, and is this large.
+            Err(hold) => unsafe { Self::copy_of(hold.heap(), hold.address()?, len) },
+        }
     }
 
     /// Private memory with `bytes` of an arena, which `keeper` keeps as they are.
@@ -146,23 +161,23 @@ impl Memory {
             Some(it) => {
                 Ok(Self::new(it.address, len, Device::Cpu, Backing::Overlaid(it, keeper())))
             }
-            None => Self::copied_out(heap, bytes),
+            // SAFETY: the bytes are mapped during the call.
+            None => heap.mapping.with(bytes, |at| unsafe { Self::copy_of(heap, at, len) })?,
         }
     }
 
-    /// A copy of `bytes` of the heap, which the caller keeps.
+    /// # Safety
+    /// `source` must be the address of `len` mapped bytes of the heap.
     #[inline]
-    fn copied_out(heap: &Heap, bytes: Range<u64>) -> Result<Self> {
-        let len = bytes.end.saturating_sub(bytes.start);
+    unsafe fn copy_of(heap: &Heap, source: usize, len: u64) -> Result<Self> {
         // Reading commits pages, so a damaged size must not be believed.
-        if bytes.end > heap.mapping.len() || len > 64 << 10 && len > heap.header().budget.get() {
+        if len > 64 << 10 && len > heap.header().budget.get() {
             return Err(Error::Corrupt("a block is larger than the heap"));
         }
         let mut lines = Vec::<Aligned>::new();
         lines.try_reserve_exact(len.div_ceil(64) as usize).map_err(|_| no_memory(len))?;
-        let (target, source) =
-            (lines.as_mut_ptr().cast::<u8>(), heap.mapping.address() + bytes.start as usize);
-        // SAFETY: the source is inside the mapping, and the vector has the room.
+        let target = lines.as_mut_ptr().cast::<u8>();
+        // SAFETY: the source is the caller's business, and the vector has the room.
         unsafe { target.copy_from_nonoverlapping(source as *const u8, len as usize) };
         Ok(Self::new(target as usize, len, Device::Cpu, Backing::CopiedOut(lines)))
     }
@@ -292,6 +307,7 @@ impl Memory {
         match &self.backing {
             Backing::Private(_) | Backing::CopiedOut(_) => true,
             Backing::Received(block) => block.heap().can_spare(0),
+            Backing::CopyOnWrite(block) => block.hold().heap().can_spare(0),
             Backing::Overlaid(..) | Backing::Heap(_) | Backing::Pool(_) => false,
         }
     }
@@ -347,6 +363,14 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        // A registration cache is told at once of a large tensor, so that it unpins the pages. For a
+        // small one a system call would be too slow, and it is told only before they can be stale.
+        const WORTH_A_CALL: u64 = 64 << 10;
+        let was_in_heap = matches!(self.backing, Backing::Received(_) | Backing::Overlaid(..))
+            || self.is_shared && self.device == Device::Cpu;
+        if was_in_heap && self.len >= WORTH_A_CALL {
+            invalidate_registrations(self.address..self.address + self.len as usize);
+        }
         if self.is_shared {
             let mut shared = SHARED.lock();
             // Another thread may have received the same block again meanwhile.

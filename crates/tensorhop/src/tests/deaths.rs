@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use super::faults::{at_every_point, settle};
 use super::messages::*;
-use super::processes::{BUDGET, fork, raise};
+use super::processes::{BUDGET, close_descriptors, fork, raise};
 use crate::heap::audit::Tally;
 use crate::heap::kind::{HAS_TAKER, Kind};
 use crate::heap::layout::{MAX_MEMBERS, Taken, arena_of_block};
@@ -434,6 +434,40 @@ fn forking() {
         queue.put(&inline(1), NOW).unwrap();
         trial.kill_during(|| assert!(fork(|| assert_eq!(check(&kept), 2)).finished()));
         assert_eq!((drain(&queue), check(&kept)), (vec![1], 2));
+    });
+}
+
+#[test]
+fn forking_with_received_copies_to_give_back() {
+    at_every_point(|trial| {
+        let queue = filled(queue(), [message(1, [copied(1, 3000), copied(1, 70_000)]), inline(2)]);
+        trial.victim(|| {
+            let received = queue.get(NOW).unwrap();
+            trial.arm();
+            assert!(fork(|| assert_eq!(check(&received), 1)).finished());
+        });
+        assert_eq!(drain(&queue), [2]);
+    });
+}
+
+#[test]
+fn forking_and_putting_with_closed_descriptors() {
+    at_every_point(|trial| {
+        let queue = filled(queue(), [inline(1)]);
+        let has_finished = trial.victim(|| {
+            close_descriptors();
+            let put = || {
+                trial.arm();
+                queue.put(&attached(2), None).unwrap();
+            };
+            let has_finished = fork(put).finished();
+            // Neither has a descriptor, so only its pid can show that the child has left its locks.
+            queue.put(&inline(3), None).unwrap();
+            if !has_finished {
+                raise(Signal::KILL);
+            }
+        });
+        assert_all_or_nothing(&drain(&queue), has_finished, &[1, 3], &[1, 2, 3]);
     });
 }
 

@@ -167,6 +167,7 @@ fn descriptors_and_mappings_do_not_grow_with_tensors_and_go_with_the_heap() {
     isolated(|| {
         let count = || (count_descriptors(), count_heap_mappings());
         let (before, heap) = (count(), Heap::create(BUDGET).unwrap());
+        drop(shared_in(&heap, 1));
         let (with_heap, tensors) =
             (count(), Vec::from_iter((0..5000).map(|_| shared_in(&heap, 1))));
         assert_eq!(count(), with_heap);

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::Signal;
 
 use super::faults::{at_each_point, at_every_point, without_janitor};
 use super::messages::{forever, home};
-use super::processes::{Child, LONG, fork, isolated, raise, wait_until};
+use super::processes::{Child, LONG, fork, isolated, raise, raw_fork, wait_until};
 use crate::heap::layout::Taken;
 use crate::raw::{
     self, Acquired, Barrier, Condition, Deadline, Lock, Place, Released, Semaphore, Storage,
@@ -113,12 +113,10 @@ fn a_child_that_could_not_be_registered_inherits_a_lock() {
         kill(stopped_after(|| assert_eq!(lock.try_acquire(), Some(Acquired::Free))));
         assert!(lock.is_free());
         let inherit = || {
-            assert!(lock.hold().heap().serial().is_err());
+            assert!(lock.hold().duplicate(&forever()).is_err());
             assert_eq!(lock.try_acquire(), Some(Acquired::FromTheKilled));
         };
-        let no_descriptors = Rlimit { current: Some(0), ..getrlimit(Resource::Nofile) };
-        setrlimit(Resource::Nofile, no_descriptors).unwrap();
-        assert!(fork(inherit).finished());
+        assert!(raw_fork(inherit).finished());
     });
 }
 

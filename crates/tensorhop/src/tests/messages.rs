@@ -138,7 +138,7 @@ pub(super) fn overwrite_free_memory(heap: &Heap) {
         let all = heap.arenas().flat_map(|(number, _)| heap.blocks_of(number));
         for (_, block) in all.filter(|(_, block)| block.is(Kind::FREE)) {
             let Ok(extent) = heap.extent(block) else { continue };
-            let start = (heap.mapping.address() + extent.start as usize) as *mut u8;
+            let start = heap.mapping.map_for_good(extent.clone()).unwrap() as *mut u8;
             // SAFETY: the extent is mapped, and under the locks nobody can allocate it.
             unsafe { start.write_bytes(0xdb, (extent.end - extent.start) as usize) };
         }

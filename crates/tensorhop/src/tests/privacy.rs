@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::faults::settle;
+use super::faults::{settle, without_janitor};
 use super::messages::*;
-use super::processes::{LONG, count_heap_mappings, fork, isolated};
+use super::processes::{LONG, close_descriptors, count_heap_mappings, fork, isolated, raw_fork};
 use crate::heap::audit::Tally;
-use crate::heap::copies::window::MAX_WINDOWS;
-use crate::{Latest, Queue, Tensor, Value};
+use crate::heap::copies::count::MAX_MAPPINGS;
+use crate::{Latest, Queue, Store, Tensor, Value};
 
 const WAIT: Option<Duration> = Some(LONG);
 /// On both sides of each limit: copied out, sharing pages, packed, and in the common arena.
@@ -110,6 +110,7 @@ fn copies_stay_private_over_many_forks_and_their_windows_go() {
             let (changed, tensors) = &mut kept[id as usize / 3];
             *changed += 1;
             overwrite(tensors, *changed);
+            assert!(count_heap_mappings() <= mappings + kept.len() + 1);
             if id % 3 == 2 {
                 kept.swap_remove(0);
                 settle(&home());
@@ -117,6 +118,63 @@ fn copies_stay_private_over_many_forks_and_their_windows_go() {
         }
         drop((kept, queue));
         assert_eq!((settle(&home()), count_heap_mappings()), (Tally::IDLE, mappings));
+    });
+}
+
+#[test]
+fn a_fork_gives_received_blocks_back_and_their_pages_go_with_them() {
+    isolated(|| {
+        let (queue, mappings) = (queue(), count_heap_mappings());
+        let used = settle(&home()).used;
+        let mut kept = Vec::from_iter((0..900).map(|id| (id, hop(&queue, id, &[5000]))));
+        assert!(fork(|| kept.iter().for_each(|(_, all)| overwrite(all, 0))).finished());
+        assert_eq!(settle(&home()).used, used);
+        overwrite_free_memory(&home());
+        trim(&home(), u64::MAX);
+        for every in [2, 3, 50, 1000] {
+            kept.retain(|(id, _)| id % every == 0);
+            kept.iter().for_each(|(id, tensors)| assert_are(tensors, *id));
+            assert!(count_heap_mappings() <= mappings + kept.len());
+        }
+    });
+}
+
+#[test]
+fn copies_stay_private_in_every_generation_when_they_cannot_be_mapped_again() {
+    isolated(|| {
+        let scenario = || {
+            let tensors = hop(&queue(), 1, &[3000, 70_000]);
+            close_descriptors();
+            assert_private(1, || tensors.clone());
+            overwrite(&tensors, 5);
+            assert!(fork(|| assert_private(5, || tensors.clone())).finished());
+            assert_are(&tensors, 5);
+        };
+        assert!(fork(scenario).finished());
+    });
+}
+
+#[test]
+fn a_child_without_fork_handlers_frees_nothing_of_its_parent() {
+    isolated(|| {
+        without_janitor();
+        let (queue, store) = (queue(), Store::builder().create().unwrap());
+        store.insert("key", &message(2, [copied(2, 70_000)])).unwrap();
+        let stored = tensors(store.get("key").unwrap().unwrap());
+        let mut kept = Some((hop(&queue, 1, &[70_000]), stored, shared_in(&home(), 3)));
+        let let_go = || {
+            kept = None;
+            assert!(queue.put(&true.into(), NOW).unwrap_err().to_string().contains("_Fork"));
+            super::messages::queue().put(&true.into(), NOW).unwrap();
+        };
+        assert!(raw_fork(let_go).finished());
+        assert!(store.remove("key").unwrap());
+        settle(&home());
+        overwrite_free_memory(&home());
+        let (received, stored, shared) = kept.unwrap();
+        assert_are(&received, 1);
+        assert_are(&stored, 2);
+        assert_are(&[shared], 3);
     });
 }
 
@@ -147,14 +205,16 @@ fn past_the_limit_on_windows_values_are_right_and_private() {
             (queue(), Latest::new(None).unwrap(), count_heap_mappings());
         latest.publish(&message(1, [copied(1, 70_000)])).unwrap();
         let read = || tensors(latest.get(0, NOW).unwrap().1);
-        let all = Vec::from_iter((0..MAX_WINDOWS + 20).flat_map(|_| read()));
+        let all = Vec::from_iter((0..MAX_MAPPINGS + 20).flat_map(|_| read()));
         // Neighbouring private mappings are listed apart, since their offsets do not follow on.
-        assert_eq!(count_heap_mappings(), mappings + MAX_WINDOWS);
+        assert_eq!(count_heap_mappings(), mappings + MAX_MAPPINGS);
         assert_are(&all, 1);
-        assert_private(1, || all[MAX_WINDOWS - 2..].to_vec());
+        assert_private(1, || all[MAX_MAPPINGS - 2..].to_vec());
         let received = hop(&queue, 5, &[3000, 70_000]);
         assert_private(5, || received.clone());
-        assert_eq!(count_heap_mappings(), mappings + MAX_WINDOWS);
+        // The children have sent from an arena of their own: its two tables, and its data.
+        let mappings = mappings + 3;
+        assert_eq!(count_heap_mappings(), mappings + MAX_MAPPINGS);
         drop(all);
         let (mapped_again, _) = (read(), received);
         assert_eq!(count_heap_mappings(), mappings + 1);

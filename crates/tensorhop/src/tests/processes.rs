@@ -48,7 +48,21 @@ pub(super) struct Child(Pid);
 /// Runs `work` in a forked child, which then ends without any cleaning up.
 pub(super) fn fork(work: impl FnOnce()) -> Child {
     // SAFETY: the test harness's one other thread only waits, and tensorhop's own allow a fork.
-    match unsafe { libc::fork() } {
+    run_in_child(unsafe { libc::fork() }, work)
+}
+
+/// The same with no fork handlers. No thread of tensorhop's may be running.
+pub(super) fn raw_fork(work: impl FnOnce()) -> Child {
+    let (signal, none) = (libc::c_long::from(libc::SIGCHLD), 0 as libc::c_long);
+    // SAFETY: with no other flag, the child has a copy of everything.
+    run_in_child(
+        unsafe { libc::syscall(libc::SYS_clone, signal, none, none, none, none) } as _,
+        work,
+    )
+}
+
+fn run_in_child(pid: libc::pid_t, work: impl FnOnce()) -> Child {
+    match pid {
         0 => {
             end_within(2 * LONG);
             let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
@@ -109,6 +123,12 @@ pub(super) fn explain_failure(run: String) {
 
 pub(super) fn count_heap_mappings() -> usize {
     std::fs::read_to_string("/proc/self/maps").unwrap().matches("tensorhop-heap").count()
+}
+
+/// As a daemon does.
+pub(super) fn close_descriptors() {
+    // SAFETY: tensorhop checks its own before each use, and the child of a test uses no other.
+    (3..1024).for_each(|fd| _ = unsafe { libc::close(fd) });
 }
 
 pub(super) fn raise(signal: Signal) {

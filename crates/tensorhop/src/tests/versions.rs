@@ -10,7 +10,7 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x9128_3d54_2b51_4610)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x95ac_5b84_102b_31bb)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
@@ -31,9 +31,9 @@ const ALSO_SHARED: &[(&str, &[&str])] = &[
     ("heap/alloc/extents.rs", &["fn class_of"]),
     ("heap/layout.rs", &["const MAGIC", "const HOLD_BITS", "const IS_MEMBER", "impl Taken"]),
     ("heap/members/membership.rs", &["const USES_CUDA", "const IMMORTAL", "const IS_EXITING"]),
-    ("heap/members/membership.rs", &["const STATE_BITS"]),
+    ("heap/members/membership.rs", &["const STATE_BITS", "const HAS_NO_LOCK"]),
     ("heap/members/status.rs", &["const IS_WAITING", "enum Operation"]),
-    ("heap/tables.rs", &["fn lay_out"]),
+    ("heap/tables.rs", &["fn lay_out", "fn headers_len"]),
     ("link/ticket.rs", &["const IS_TICKET"]),
     ("message/body.rs", &["fn write", "const SHORT_WORD", "const SHORT_INT"]),
     ("message/header.rs", &["fn write"]),

@@ -44,25 +44,33 @@ pub(super) fn full() -> Error {
 impl Queue {
     /// Counts a message that the same step adds.
     #[inline]
-    pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, message: u32) {
-        if self.channel.maxbytes() != 0 {
-            self.count_beside(txn, self.channel.bytes(), message);
+    pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, message: u32) -> Result<()> {
+        if self.channel.maxbytes() == 0 {
+            Ok(())
+        } else {
+            self.count_beside(txn, self.channel.bytes(), message)
         }
     }
 
     /// The same if the others come to `bytes`. It is one store, since the count is read without the lock.
-    pub(super) fn count_beside(&self, txn: &mut ListTxn<'_>, bytes: u64, message: u32) {
+    pub(super) fn count_beside(
+        &self,
+        txn: &mut ListTxn<'_>,
+        bytes: u64,
+        message: u32,
+    ) -> Result<()> {
         if self.channel.maxbytes() != 0 {
-            let bytes = bytes.saturating_add(bytes_of(self.channel.heap(), message));
+            let bytes = bytes.saturating_add(bytes_of(self.channel.heap(), message)?);
             txn.set64(&self.channel.state().counters.0.bytes, bytes);
         }
+        Ok(())
     }
 
     fn bytes_without_oldest(&self, txn: &ListTxn<'_>) -> Result<u64> {
         // A damaged message spoils the count only until the queue is empty.
         let oldest = txn.first()?.filter(|_| self.channel.maxbytes() != 0 && self.depth() > 1);
         let size = oldest.map(|record| bytes_of(self.channel.heap(), record.block.get()));
-        Ok(size.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
+        Ok(size.transpose()?.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
     }
 
     /// [`ListTxn::remove_first`], with the count of bytes.

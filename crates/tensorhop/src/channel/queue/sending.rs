@@ -92,14 +92,14 @@ impl Queue {
         let header = Header { sequence: txn.list.appended.get().wrapping_add(1), ..header };
         self.set_readable(true);
         if let Some(bytes) = beside {
-            self.count_beside(&mut txn, bytes, message.index());
+            self.count_beside(&mut txn, bytes, message.index())?;
             let removed = txn.replace_first(message, |record| header.write(record))?;
             dropped.push(txn.keep(removed)?);
         } else {
             if self.has(COUNTS_TASKS) {
                 txn.add64(&self.state().unfinished, 1);
             }
-            self.count_in(&mut txn, message.index());
+            self.count_in(&mut txn, message.index())?;
             txn.append(message, |record| header.write(record))?;
         }
         self.finish(txn);

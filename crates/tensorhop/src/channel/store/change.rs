@@ -95,7 +95,8 @@ impl<'a> Change<'a> {
         hash: u32,
         is_it: impl Fn(u32, &Entry<'_>) -> bool,
     ) -> Result<Option<Found<'a>>> {
-        for (slot, record) in Table::of(self.heap, self.state).candidates(hash) {
+        for candidate in Table::of(self.heap, self.state).candidates(hash) {
+            let (slot, record) = candidate?;
             let (entry, block) = (self.entry(record)?, self.txn.entry(record)?.block.get());
             if is_it(record, &entry) {
                 return Ok(Some(Found { slot, record, block, bytes: entry.body.bytes.get() }));

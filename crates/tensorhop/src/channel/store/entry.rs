@@ -52,7 +52,7 @@ impl<'a> Entry<'a> {
         if !block.is(ENTRY) || len > extent.end - start {
             return Err(Error::Corrupt("an entry of a store is malformed"));
         }
-        let start = (heap.mapping.address() + start as usize) as *const u8;
+        let start = heap.mapping.map_for_good(start..start + len)? as *const u8;
         // SAFETY: the bytes are inside the block, and nobody writes them after `make`.
         Ok(Self { body, key: unsafe { std::slice::from_raw_parts(start, len as usize) } })
     }

@@ -307,7 +307,7 @@ impl Store {
             Delivery::new(message.clone(), Header::default(), Audience::Several)
                 .await_success(deadline)?;
         }
-        let size = open::bytes_of(heap, message.index());
+        let size = open::bytes_of(heap, message.index())?;
         let is_plain = is_on_host && size <= PLAIN_BYTES && !views.iter().any(|it| it.is_frozen());
         let entry = Entry::make(heap, key, Some(message), deadline)?;
         let body = Entry::at(heap, entry.index())?.body;

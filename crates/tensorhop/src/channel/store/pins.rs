@@ -232,8 +232,10 @@ impl Pins {
             fence(SeqCst);
             state.index.0.version.get() == version
         };
-        let Some((_, record)) = Table::of(heap, state).candidates(hash).nth(nth) else {
-            return if is_same() { Lookup::Nothing } else { Lookup::TableChanged };
+        let record = match Table::of(heap, state).candidates(hash).nth(nth) {
+            Some(Ok((_, record))) => record,
+            None if is_same() => return Lookup::Nothing,
+            _ => return Lookup::TableChanged,
         };
         let index = heap.hold(record).map_or(0, |record| record.block.get());
         let Ok(id) = heap.block(index).map(|block| BlockId::of(index, block)) else {

@@ -39,11 +39,12 @@ impl<'a> Table<'a> {
 
     /// The slots that have this hash, each with its record.
     #[inline]
-    pub(super) fn candidates(self, hash: u32) -> impl Iterator<Item = (&'a U64, u32)> {
-        let words = self.probes(hash).map_while(Result::ok).map(|slot| (slot, slot.get()));
-        let words = words.take_while(|&(_, word)| word != VACANT);
-        words.filter_map(move |(slot, word)| {
-            ((word >> 32) as u32 == hash && word as u32 != 0).then_some((slot, word as u32))
+    pub(super) fn candidates(self, hash: u32) -> impl Iterator<Item = Result<(&'a U64, u32)>> {
+        let words = self.probes(hash).map(|slot| slot.map(|slot| (slot, slot.get())));
+        let words = words.take_while(|found| !matches!(found, Ok((_, VACANT))));
+        let has_hash = move |word: u64| (word >> 32) as u32 == hash && word as u32 != 0;
+        words.filter_map(move |found| {
+            found.map(|(slot, word)| has_hash(word).then_some((slot, word as u32))).transpose()
         })
     }
 

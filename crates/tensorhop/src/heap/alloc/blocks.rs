@@ -186,7 +186,7 @@ impl Heap {
         }
         Err(Error::OutOfMemory(format!(
             "{} ({need} bytes) can never fit in the heap's budget of {}: send less at a time, or \
-             raise TENSORHOP_BUDGET (and ulimit -v, if set) before the first process starts",
+             raise TENSORHOP_BUDGET (and ulimit -f, if set) before the first process starts",
             bytes(need),
             bytes(budget)
         )))

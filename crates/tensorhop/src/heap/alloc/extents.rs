@@ -42,7 +42,7 @@ pub(super) fn among_largest(bins: &Bins) -> Option<u32> {
 pub(in crate::heap) fn table_full(what: &str, capacity: u64) -> Error {
     Error::OutOfMemory(format!(
         "the heap has reached its limit of {capacity} {what}: keep fewer tensors alive, or raise \
-         the limit on address space (ulimit -v) if one is set"
+         the limit on the size of a file (ulimit -f) if one is set"
     ))
 }
 

@@ -21,7 +21,7 @@ use crate::report::{NOT_FREED, OrReport};
 use crate::shm::txn::Wait;
 use crate::sys::holes::Puncher;
 use crate::sys::mapping::{HUGE_PAGE, page_size};
-use crate::sys::{cgroup, pages};
+use crate::sys::{cgroup, pages, sparse};
 
 const MIN_GROWTH: u64 = 4 * STEP;
 /// An arena with this much, which grows for a block of at least that size, takes huge pages. So a
@@ -56,7 +56,10 @@ impl Heap {
             Ok(None) | Err(Error::Stalled) => return Ok(None),
             Err(other) => return Err(other),
         };
-        let range = self.extent(fresh.block())?;
+        if let Err(error) = fresh.address() {
+            return self.free_as_cold(fresh, deadline.into(), false).and(Err(error));
+        }
+        let range = fresh.extent()?;
         if let Err(error) = deadline.detach(|| self.populate(range)) {
             self.cool(fresh, deadline.into(), deadline, &mut Puncher::default())?;
             return Err(error);
@@ -174,6 +177,8 @@ impl Heap {
     ) -> Result<u64> {
         let (arena, block) = (txn.arena, self.block(index)?);
         let Some(pages) = self.free_pages(block) else { return Ok(0) };
+        // It has to be mapped to be punched.
+        let most = most.min(sparse::largest_step());
         let size = (pages.end - pages.start).min(most / page_size() * page_size());
         let skip = (pages.end - size).saturating_sub(block.offset.get());
         let piece = txn.carve(&arena.warm, index, skip, size, Kind::TRIMMED)?;
@@ -200,20 +205,28 @@ impl Heap {
     /// Punches out a page-aligned block, and frees it as cold. If that fails it is freed as warm.
     fn cool(
         &self,
-        mut piece: Hold,
+        piece: Hold,
         wait: Wait<'_>,
         runtime: &Deadline<'_>,
         puncher: &mut Puncher,
     ) -> Result<()> {
-        let range = self.extent(piece.block())?;
-        let punched = runtime.detach(|| puncher.punch(&self.mapping, range.clone()));
+        let range = piece.address().and_then(|_| piece.extent())?;
+        self.note_punch();
+        let punched = runtime.detach(|| puncher.punch(&self.mapping, range));
         if punched.during("punch a hole in the heap").or_report(NOT_FREED).is_none() {
             return Ok(());
         }
+        self.free_as_cold(piece, wait, true)
+    }
+
+    /// For a page-aligned block that `was_punched`, or that never got its pages.
+    fn free_as_cold(&self, mut piece: Hold, wait: Wait<'_>, was_punched: bool) -> Result<()> {
         let mut txn = self.begin(arena_of_block(piece.index()), wait)?;
         let (arena, block) = (txn.arena, piece.block());
         if let Ok((record, _)) = piece.sole_record() {
-            self.punch_huge_pages_around(block, range);
+            if was_punched {
+                self.punch_huge_pages_around(block, piece.extent()?);
+            }
             txn.forget(record)?;
             txn.set(&block.refs, 0);
             txn.set(&block.generation, block.next_generation());

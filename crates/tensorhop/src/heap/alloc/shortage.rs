@@ -17,6 +17,10 @@ const STALL: Duration = Duration::from_secs(4);
 /// And after this long in which others took all that was freed.
 const STARVATION: Duration = Duration::from_secs(20);
 
+/// A waiter looks more often than this, so it was stopped for the rest of any longer gap, as by Ctrl-Z
+/// or a scheduler. Those who would have freed memory were most likely stopped with it.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
 const SHRUNK_EVERY_MS: u64 = 400;
 
 /// One allocation's wait for memory.
@@ -44,12 +48,15 @@ impl<'a> Shortage<'a> {
     pub(in crate::heap) fn wait(&mut self, given_back: u64, deadline: &Deadline<'_>) -> Result<()> {
         let (heap, now) = (self.heap, Instant::now());
         let Some(so_far) = &mut self.so_far else {
-            let returned = (heap.returned().0.wrapping_add(given_back), now);
-            self.so_far =
-                Some(MemoryWait { began: now, least_used: (heap.unavailable(), now), returned });
+            let waited = Duration::ZERO;
+            let returned = (heap.returned().0.wrapping_add(given_back), waited);
+            let least_used = (heap.unavailable(), waited);
+            self.so_far = Some(MemoryWait { waited, updated: now, least_used, returned });
             // What a dead process held may be all that is missing.
             return heap.reap_for_room(deadline);
         };
+        let waited = so_far.waited + (now - so_far.updated).min(LONGEST_GAP);
+        (so_far.waited, so_far.updated) = (waited, now);
         so_far.returned.0 = so_far.returned.0.wrapping_add(given_back);
         // Applies this process's own releases, the half-made allocation among them.
         heap.free_some(true, BEFORE_GOING_ELSEWHERE);
@@ -59,20 +66,20 @@ impl<'a> Shortage<'a> {
             shrinker.inspect(|shrink| shrink(heap));
         }
         if heap.unavailable() < so_far.least_used.0 {
-            so_far.least_used = (heap.unavailable(), now);
+            so_far.least_used = (heap.unavailable(), waited);
         }
         let returned = heap.returned().0;
         if returned.saturating_sub(so_far.returned.0) >= self.need {
-            so_far.returned = (returned, now);
+            so_far.returned = (returned, waited);
         }
         let so_far = *so_far;
         deadline.memory_wait().inspect(|kept| kept.set(Some(so_far)));
-        let (no_better, no_turnover) = (now - so_far.least_used.1, now - so_far.returned.1);
+        let (no_better, no_turnover) = (waited - so_far.least_used.1, waited - so_far.returned.1);
         if no_better > STARVATION || no_better.min(no_turnover) > STALL {
             return Err(Error::OutOfMemory(self.explain()));
         }
         loop {
-            if !deadline.back_off(so_far.began.elapsed().min(STALL / 16))? {
+            if !deadline.back_off((waited + now.elapsed()).min(STALL / 16))? {
                 return Err(Error::Full(self.explain()));
             }
             if heap.returned().0 != returned || now.elapsed() > STALL / 8 {

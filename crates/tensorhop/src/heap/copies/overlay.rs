@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::overlay_windows::{Pages, clean};
-use super::window::Window;
 use crate::heap::state::Heap;
-use crate::sys::mapping::page_size;
+use crate::sys::mapping::{Access, page_size};
+use crate::sys::sparse::SparseMapping;
 
 /// Bytes of the heap, at an address where nobody else sees what is written.
 pub(crate) struct Overlay {
@@ -22,12 +22,13 @@ impl Overlay {
         let range =
             bytes.start / page_size() * page_size()..bytes.end.next_multiple_of(page_size());
         let new_window = || {
-            Window::new(heap.file.get().ok()?, heap.data_of(arena).ok()?, range.clone(), true, true)
+            let (file, data) = (heap.mapping.file().clone(), heap.data_of(arena).ok()?);
+            SparseMapping::new(file, data, Access::Private).ok()
         };
-        let pages = heap.overlays.lock().lend(range.clone(), new_window)?;
-        let address =
-            pages.window.mapping.address() + (bytes.start - pages.window.range.start) as usize;
-        let overlay = Self { heap: heap.clone(), pages, address };
+        heap.invalidate_stale_registrations();
+        let pages = heap.overlays.lock().lend(arena, range, new_window)?;
+        let overlay =
+            Self { heap: heap.clone(), address: pages.window.address_of(bytes.start), pages };
         clean(&overlay.pages.window, &overlay.pages.range).map(|_| overlay)
     }
 }

@@ -5,33 +5,35 @@
 //! reader at a time, and only once the kernel has said that no earlier one left a copy there. Copies
 //! are also looked for after use, in batches, to free their memory. A program that leaves them is
 //! better served by plain copies, since each page that it writes costs a fault, so it gets those.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::window::Window;
 use crate::sys::mapping::page_size;
+use crate::sys::sparse::SparseMapping;
 use crate::sys::{limits, pagemap};
 
 /// Neighbours share a page, so they take turns among windows. So do several reads of the same bytes.
 const WINDOWS_FOR_A_PAGE: usize = 4;
-/// Pages are looked through when this many bytes have been used. A larger range is not looked through
-/// but dropped, since that takes no longer.
+/// Returned pages are checked for copies when they come to this size. Above it, a range is discarded
+/// without checking pagemap, since that takes no longer.
 const BATCH_BYTES: u64 = 4 << 20;
 
 /// After a batch in which a quarter were written, this many reads of up to that size get no overlay.
 const COPIED_READS: u32 = 4096;
 
 struct Lane {
-    window: Arc<Window>,
+    arena: usize,
+    window: Arc<SparseMapping>,
     /// The end of each range of pages that is lent, by its start. All are offsets in the file.
     lent: BTreeMap<u64, u64>,
 }
 
 #[derive(Clone)]
 pub(super) struct Pages {
-    pub(in crate::heap) window: Arc<Window>,
+    pub(in crate::heap) window: Arc<SparseMapping>,
     pub(in crate::heap) range: Range<u64>,
     /// A count of page faults from before they were lent.
     faults: i64,
@@ -47,10 +49,6 @@ pub(in crate::heap) struct Overlays {
 }
 
 impl Lane {
-    fn shows(&self, pages: &Range<u64>) -> bool {
-        self.window.range.start <= pages.start && pages.end <= self.window.range.end
-    }
-
     fn is_free(&self, pages: &Range<u64>) -> bool {
         self.lent.range(..pages.end).next_back().is_none_or(|(_, &end)| end <= pages.start)
     }
@@ -58,27 +56,31 @@ impl Lane {
 
 /// Sees to it that these pages are the file's own. Says whether they were known to be, and gives
 /// `None` if that fails, as when they are locked.
-pub(super) fn clean(window: &Window, pages: &Range<u64>) -> Option<bool> {
-    let within = pages.start - window.range.start..pages.end - window.range.start;
-    let at = |offset| window.mapping.address() + offset as usize;
-    let is_clean = within.end - within.start <= BATCH_BYTES
-        && !pagemap::may_have_copies(at(within.start)..at(within.end));
-    (is_clean || window.mapping.discard_copies(within).is_ok()).then_some(is_clean)
+pub(super) fn clean(window: &SparseMapping, pages: &Range<u64>) -> Option<bool> {
+    let is_clean = pages.end - pages.start <= BATCH_BYTES
+        && !pagemap::may_have_copies(window.address_of(pages.start)..window.address_of(pages.end));
+    (is_clean || window.discard_copies(pages.clone()).is_ok()).then_some(is_clean)
 }
 
 impl Overlays {
     pub(super) fn lend(
         &mut self,
+        arena: usize,
         range: Range<u64>,
-        new_window: impl FnOnce() -> Option<Arc<Window>>,
+        new_window: impl FnOnce() -> Option<SparseMapping>,
     ) -> Option<Pages> {
         if self.copied_reads_left != 0 && range.end - range.start <= BATCH_BYTES {
             self.copied_reads_left -= 1;
             return None;
         }
-        let found = self.lanes.iter().position(|lane| lane.shows(&range) && lane.is_free(&range));
-        let place = found.or_else(|| self.add_lane(&range, new_window))?;
+        let found = self.lanes.iter().position(|lane| lane.arena == arena && lane.is_free(&range));
+        let place = found.or_else(|| self.add_lane(arena, new_window))?;
         let lane = &mut self.lanes[place];
+        // A piece is far larger than many values, and would be charged in full.
+        if !lane.window.is_mapped(&range) && limits::is_private_memory_limited() {
+            return None;
+        }
+        lane.window.map(range.clone()).ok()?;
         lane.lent.insert(range.start, range.end);
         Some(Pages { window: lane.window.clone(), range, faults: self.faults })
     }
@@ -86,22 +88,28 @@ impl Overlays {
     #[cold]
     fn add_lane(
         &mut self,
-        pages: &Range<u64>,
-        new_window: impl FnOnce() -> Option<Arc<Window>>,
+        arena: usize,
+        new_window: impl FnOnce() -> Option<SparseMapping>,
     ) -> Option<usize> {
-        if self.lanes.iter().filter(|lane| lane.shows(pages)).count() >= WINDOWS_FOR_A_PAGE
-            || limits::has_limited_address_space()
+        if self.lanes.iter().filter(|lane| lane.arena == arena).count() >= WINDOWS_FOR_A_PAGE
             || !pagemap::is_available()
         {
             return None;
         }
-        let window = new_window()?;
-        let is_outgrown = |other: &Window| {
-            other.range.start == window.range.start && other.range.end < window.range.end
-        };
-        self.lanes.retain(|lane| !(lane.lent.is_empty() && is_outgrown(&lane.window)));
-        self.lanes.push(Lane { window, lent: BTreeMap::new() });
+        self.lanes.push(Lane { arena, window: Arc::new(new_window()?), lent: BTreeMap::new() });
         Some(self.lanes.len() - 1)
+    }
+
+    pub(in crate::heap) fn windows(&self) -> impl Iterator<Item = &SparseMapping> {
+        self.lanes.iter().map(|lane| &*lane.window)
+    }
+
+    pub(in crate::heap) fn unmap_unused(&mut self) {
+        for lane in &self.lanes {
+            // SAFETY: pages are mapped and listed in one call, which also takes `&mut self`.
+            unsafe { lane.window.unmap_unused(lane.lent.iter().map(|(&start, &end)| start..end)) };
+        }
+        self.returned.retain(|pages| pages.window.is_mapped(&pages.range));
     }
 
     fn lane_of(&mut self, pages: &Pages) -> Option<&mut Lane> {

@@ -1,78 +1,92 @@
-//! A further mapping of a part of an arena.
+//! Copy-on-write mappings of the blocks of a message that others read too.
+//!
+//! Private mappings count against `ulimit -d` and strict overcommit, so a window covers little more
+//! than its blocks. Those that lie together share one, since a model has thousands of tensors.
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use crate::heap::layout::MAX_ARENAS;
+use super::count::{self, Counted, MAX_MAPPINGS};
+use crate::heap::holds::hold::Hold;
 use crate::sys::limits;
-use crate::sys::mapping::{Mapping, page_size};
+use crate::sys::mapping::{Access, Mapping, page_size};
 
-/// A process may have 65,530 mappings by default, and most of those are the program's.
-pub(crate) const MAX_WINDOWS: usize = 1024;
-/// An eighth of a process's address space, for all of them together.
-const MAX_BYTES: u64 = 1 << 44;
-/// A window starts with its arena, and doubles from this size until it covers the block.
-const SMALLEST: u64 = 16 << 20;
-
-static WINDOWS: AtomicUsize = AtomicUsize::new(0);
-static BYTES: AtomicU64 = AtomicU64::new(0);
-
-pub(crate) struct Window {
-    pub(in crate::heap) mapping: Mapping,
-    /// The offsets in the file that it shows.
-    pub(in crate::heap) range: Range<u64>,
-    pub(super) is_private: AtomicBool,
+struct Window {
+    mapping: Mapping,
+    /// The offset in the file at which it starts.
+    start: u64,
+    _counted: Counted,
 }
 
-/// A heap's windows that are still shared.
-pub(in crate::heap) struct SharedWindows {
-    pub(super) current: [Option<Arc<Window>>; MAX_ARENAS],
-    pub(super) outgrown: Vec<Weak<Window>>,
+/// The windows for one reading of a message. Each is mapped when a block first needs it.
+#[derive(Default)]
+pub(crate) struct Windows(Vec<(Range<u64>, Option<Arc<Window>>)>);
+
+/// A held block, at an address where no other process sees what is written.
+pub(crate) struct CowBlock {
+    window: Arc<Window>,
+    hold: Hold,
 }
 
-impl Default for SharedWindows {
-    fn default() -> Self {
-        Self { current: [const { None }; MAX_ARENAS], outgrown: Vec::new() }
+fn pages_around(bytes: Range<u64>) -> Range<u64> {
+    bytes.start / page_size() * page_size()..bytes.end.next_multiple_of(page_size())
+}
+
+impl Windows {
+    /// For the blocks that have these `extents`.
+    pub(crate) fn over(mut extents: Vec<Range<u64>>) -> Self {
+        extents.sort_unstable_by_key(|extent| extent.start);
+        let may_span_gaps = extents.len() > 1 && !limits::is_private_memory_limited();
+        let mut windows: Vec<(Range<u64>, _)> = Vec::new();
+        for pages in extents.into_iter().map(pages_around) {
+            let largest_gap = if may_span_gaps { pages.end - pages.start } else { 0 };
+            match windows.last_mut() {
+                Some((last, _)) if pages.start <= last.end + largest_gap => {
+                    last.end = last.end.max(pages.end);
+                }
+                _ => windows.push((pages, None)),
+            }
+        }
+        Self(windows)
+    }
+
+    /// For a block of the heap's own memory. The hold comes back if there can be no window.
+    pub(crate) fn show(&mut self, hold: Hold) -> Result<CowBlock, Hold> {
+        let Ok(pages) = hold.extent().map(pages_around) else { return Err(hold) };
+        let (mut alone, place) =
+            ((pages.clone(), None), self.0.partition_point(|(it, _)| it.end < pages.end));
+        let planned = self.0.get_mut(place).filter(|(it, _)| it.start <= pages.start);
+        let (range, window) = planned.unwrap_or(&mut alone);
+        if window.is_none() && count::mappings() < MAX_MAPPINGS {
+            let file = hold.heap().file();
+            let mapping = file.and_then(|file| Mapping::new(file, range.clone(), Access::Private));
+            let new = |mapping| Window { mapping, start: range.start, _counted: Counted::new() };
+            *window = mapping.map(new).map(Arc::new).ok();
+        }
+        match window.clone() {
+            Some(window) => Ok(CowBlock { window, hold }),
+            None => Err(hold),
+        }
     }
 }
 
-impl Window {
-    /// One that shows a `block` of an `arena`. `None` if this process has no mapping or address space
-    /// to spare for it.
-    pub(in crate::heap) fn new(
-        file: BorrowedFd<'_>,
-        arena: Range<u64>,
-        block: Range<u64>,
-        is_private: bool,
-        for_huge_pages: bool,
-    ) -> Option<Arc<Self>> {
-        if block.start < arena.start || block.end > arena.end {
-            return None;
-        }
-        // A private one serves a single message, so it is not worth address space that is scarce.
-        let range = if is_private && limits::has_limited_address_space() {
-            block.start / page_size() * page_size()..block.end.next_multiple_of(page_size())
-        } else {
-            let len = (block.end - arena.start).next_power_of_two().max(SMALLEST);
-            arena.start..arena.end.min(arena.start + len)
-        };
-        let bytes = BYTES.load(Relaxed) + (range.end - range.start);
-        if WINDOWS.load(Relaxed) >= MAX_WINDOWS || bytes > limits::largest_mapping().min(MAX_BYTES)
-        {
-            return None;
-        }
-        let mapping = Mapping::of_part(file, range.clone(), is_private, for_huge_pages).ok()?;
-        WINDOWS.fetch_add(1, Relaxed);
-        BYTES.fetch_add(mapping.len(), Relaxed);
-        Some(Arc::new(Self { mapping, range, is_private: is_private.into() }))
+impl CowBlock {
+    pub(crate) fn hold(&self) -> &Hold {
+        &self.hold
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.window.mapping.address() + (self.hold.offset() - self.window.start) as usize
     }
 }
 
-impl Drop for Window {
+impl Drop for CowBlock {
     fn drop(&mut self) {
-        WINDOWS.fetch_sub(1, Relaxed);
-        BYTES.fetch_sub(self.mapping.len(), Relaxed);
+        // The pages at its ends may also be its neighbours'. They go with the window.
+        let (start, page) = (self.hold.offset() - self.window.start, page_size());
+        let pages = start.next_multiple_of(page)..(start + self.hold.size()) / page * page;
+        if Arc::strong_count(&self.window) > 1 && !pages.is_empty() {
+            let _ = self.window.mapping.discard_copies(pages);
+        }
     }
 }

@@ -66,7 +66,7 @@ impl Heap {
 
     fn lock_parking(&self, deadline: &Deadline<'_>) -> Result<Locked<'_>> {
         let locked = Locked::acquire(&self.header().parking_lock, self, deadline.into())?;
-        if locked.is_inherited {
+        if locked.dead_owner.is_some() {
             self.header().parking_is_stale.init(1);
         }
         Ok(locked)

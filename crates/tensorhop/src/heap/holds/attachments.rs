@@ -24,34 +24,41 @@ impl Block {
 }
 
 impl Tables {
+    /// How far into a block the entry at `place` is.
     #[inline]
-    fn entry(&self, owner: u32, place: u32) -> Result<&U32> {
+    fn entry_at(&self, owner: u32, place: u32) -> Result<u64> {
         let block = self.block(owner)?;
         if !block.has_attachments() || place >= block.view::<Owned>().count.get() {
             return Err(Error::Corrupt("a message is malformed"));
         }
-        self.body_at(block, 4 * u64::from(place))
+        Ok(4 * u64::from(place))
+    }
+
+    /// The record that an entry names, if `owner` owns it.
+    #[inline]
+    fn record_of(&self, owner: u32, entry: u32) -> Result<Option<&HoldRecord>> {
+        let record = (entry != 0).then(|| self.hold(entry)).transpose()?;
+        Ok(record.filter(|record| record.owner.0.load(Acquire) == owner))
     }
 
     /// The record at `place` of a block that the caller keeps, if the block owns it.
     #[inline]
     pub(crate) fn attachment_of(&self, owner: u32, place: u32) -> Result<Option<&HoldRecord>> {
-        let index = self.entry(owner, place)?.get();
-        let record = (index != 0).then(|| self.hold(index)).transpose()?;
-        Ok(record.filter(|record| record.owner.0.load(Acquire) == owner))
+        let entry = self.body_at::<U32>(self.block(owner)?, self.entry_at(owner, place)?)?;
+        self.record_of(owner, entry.get())
     }
 }
 
 impl Hold {
     #[inline]
     fn entry(&self, place: u32) -> Result<&U32> {
-        self.heap().entry(self.index(), place)
+        self.at(self.heap().entry_at(self.index(), place)?)
     }
 
     /// Starts a new block's body with `count` empty entries, of four bytes each.
     pub(crate) fn reserve_attachments(&mut self, count: u32) -> Result<()> {
         for place in 0..u64::from(count) {
-            self.heap().body_at::<U32>(self.block(), 4 * place)?.init(0);
+            self.at::<U32>(4 * place)?.init(0);
         }
         self.block().view::<Owned>().count.0.store(count, Release);
         self.release_promptly();
@@ -92,7 +99,13 @@ impl Hold {
     /// The record at `place`, if the block owns it.
     #[inline]
     pub(crate) fn attached(&self, place: u32) -> Result<Option<&HoldRecord>> {
-        self.heap().attachment_of(self.index(), place)
+        self.heap().record_of(self.index(), self.entry(place)?.get())
+    }
+
+    /// The blocks that this one has attached.
+    pub(crate) fn attached_blocks(&self) -> impl Iterator<Item = &Block> {
+        let records = (0..).map_while(|place| self.attached(place).ok()).flatten();
+        records.filter_map(|record| self.heap().block(record.block.get()).ok())
     }
 
     /// A new hold on the attachment at `place`.
@@ -112,7 +125,7 @@ impl Hold {
     #[inline]
     pub(crate) fn take_attached(&self, place: u32) -> Result<Option<Self>> {
         let (_gate, heap, index) = (Gate::enter(), self.heap(), self.entry(place)?.get());
-        let (owner, _) = (&heap.hold(index)?.owner, heap.serial()?);
+        let (owner, _) = (&heap.hold_and_block(index)?.owner, heap.serial()?);
         fault_point();
         let taken = owner.0.compare_exchange(self.index(), heap.member(), AcqRel, Relaxed);
         fault_point();

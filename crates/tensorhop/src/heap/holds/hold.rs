@@ -1,5 +1,7 @@
 //! This process's claim on a block, released when dropped.
+#![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,7 +16,7 @@ use crate::heap::txn::ArenaTxn;
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::Shared;
 use crate::shm::txn::Wait;
-use crate::sys::{self, cgroup};
+use crate::sys::{self, cgroup, sparse};
 
 const GIVEN_AWAY: u32 = u32::MAX;
 /// A block of data up to this size that owns nothing is not worth a transaction of its own.
@@ -30,6 +32,8 @@ pub struct Hold {
     /// The block's extent, as it was read once.
     offset: u64,
     size: u64,
+    /// Whether that is in the heap's own memory, and not in a chunk.
+    is_in_heap: bool,
     may_linger: bool,
 }
 
@@ -61,23 +65,47 @@ impl Hold {
         self.size
     }
 
-    /// Where the block is mapped. It is an error for one that lies in a chunk.
+    /// The block's bytes in the heap's own memory. It is an error for one that lies in a chunk.
+    #[inline]
+    pub(crate) fn extent(&self) -> Result<Range<u64>> {
+        let outside = || Error::Corrupt("a block lies outside the heap");
+        self.is_in_heap.then(|| self.offset..self.offset + self.size).ok_or_else(outside)
+    }
+
+    /// Maps the block, and says where. That is valid only while this process holds it.
     #[inline]
     pub(crate) fn address(&self) -> Result<usize> {
-        if self.offset < self.heap.data().start
-            || self.offset.saturating_add(self.size) > self.heap.data().end
-        {
-            return Err(Error::Corrupt("a block lies outside the heap"));
+        self.heap.invalidate_stale_registrations();
+        self.map(self.extent()?)
+    }
+
+    #[inline]
+    fn map(&self, part: Range<u64>) -> Result<usize> {
+        self.heap.mapping.map(part.clone()).or_else(|_| {
+            self.heap.unmap_unused();
+            self.heap.mapping.map(part)
+        })
+    }
+
+    /// The structure that starts `skip` bytes into the block.
+    #[inline]
+    pub(crate) fn at<T: Shared>(&self, skip: u64) -> Result<&T> {
+        let is_aligned = self.offset.wrapping_add(skip).is_multiple_of(align_of::<T>() as u64);
+        if self.size < skip.saturating_add(size_of::<T>() as u64) || !is_aligned {
+            return Err(Error::Corrupt("a block is too small for its kind"));
         }
-        Ok(self.heap.mapping.address() + self.offset as usize)
+        let start = self.extent()?.start + skip;
+        // SAFETY: it is mapped while `self` is borrowed, and any bytes are a valid `Shared` value.
+        Ok(unsafe { &*(self.map(start..start + size_of::<T>() as u64)? as *const T) })
     }
 
     /// The structure at the start of a block that should be of `kind`.
+    #[inline]
     pub(crate) fn body<T: Shared>(&self, kind: Kind) -> Result<&T> {
         if !self.block().is(kind) {
             return Err(Error::Corrupt("a block is of the wrong kind"));
         }
-        self.heap.body(self.block())
+        self.at(0)
     }
 
     /// Begins a transaction on the block's arena.
@@ -138,14 +166,20 @@ impl Heap {
     pub(super) fn wrap(&self, record: u32) -> Result<Hold> {
         let index = self.hold(record)?.block.get();
         let block = self.block(index)?;
-        let (kind, size) = (block.kind(), block.size.get());
-        let is_small_data = kind.has(IS_PAYLOAD) && block.chunk.get() == 0 && size <= LINGERS_UP_TO;
+        let (kind, in_heap) = (block.kind(), self.extent(block).ok());
+        let (offset, size) = match &in_heap {
+            Some(extent) => (extent.start, extent.end - extent.start),
+            None => (block.offset.get(), block.size.get()),
+        };
+        let is_small_data = kind.has(IS_PAYLOAD) && in_heap.is_some() && size <= LINGERS_UP_TO;
+        let (is_inherited, is_in_heap) = (!kind.has(NOT_FOR_CHILDREN), in_heap.is_some());
         Ok(Hold {
             heap: self.this.upgrade().expect("a heap is reached only through its Arc"),
-            slot: self.holdings.lock().insert(record, !kind.has(NOT_FOR_CHILDREN)),
+            slot: self.holdings.lock().insert(record, is_inherited, in_heap.unwrap_or(0..0)),
             id: BlockId::of(index, block),
-            offset: block.offset.get(),
+            offset,
             size,
+            is_in_heap,
             may_linger: is_small_data && !block.has_attachments(),
         })
     }
@@ -306,6 +340,17 @@ impl ArenaTxn<'_> {
 impl Drop for Hold {
     #[inline]
     fn drop(&mut self) {
+        self.leave();
+        if self.is_in_heap && sparse::note_unused(self.size) {
+            self.heap.unmap_unused();
+        }
+    }
+}
+
+impl Hold {
+    /// Lists the record for release, unless a clone still needs it.
+    #[inline]
+    fn leave(&mut self) {
         if self.slot == GIVEN_AWAY {
             return;
         }

@@ -47,7 +47,7 @@ impl Hold {
 impl<'a> ListTxn<'a> {
     #[inline]
     pub(crate) fn entry(&self, record: u32) -> Result<&'a HoldRecord> {
-        let hold = self.owner.heap().hold(record)?;
+        let hold = self.owner.heap().hold_and_block(record)?;
         if hold.owner.get() != self.owner.index() {
             return Err(Error::Corrupt("a list of holds is broken"));
         }

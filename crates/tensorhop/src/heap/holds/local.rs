@@ -3,6 +3,8 @@
 //! A `Hold` names a slot here, not a record in the heap, because a forked child inherits the
 //! `Hold` but needs a record of its own.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use crate::heap::layout::{MAX_ARENAS, arena_of_hold};
@@ -19,6 +21,8 @@ pub(in crate::heap) struct Slot {
     pub(super) users: u32,
     /// Whether a forked child gets a hold too.
     pub(in crate::heap) is_inherited: bool,
+    /// The start and end of the block's bytes in the heap's own memory, which must stay mapped.
+    extent: (u64, u64),
 }
 
 #[derive(Default)]
@@ -47,14 +51,24 @@ impl Default for Holdings {
 
 impl Holdings {
     #[inline]
-    pub(in crate::heap) fn insert(&mut self, record: u32, is_inherited: bool) -> u32 {
-        let slot = Slot { record, users: 1, is_inherited };
+    pub(in crate::heap) fn insert(
+        &mut self,
+        record: u32,
+        is_inherited: bool,
+        extent: Range<u64>,
+    ) -> u32 {
+        let slot = Slot { record, users: 1, is_inherited, extent: (extent.start, extent.end) };
         if let Some(index) = self.vacant.pop() {
             self.slots[index as usize] = slot;
             return index;
         }
         self.slots.push(slot);
         self.slots.len() as u32 - 1
+    }
+
+    /// The bytes of all blocks that have a `Hold`.
+    pub(in crate::heap) fn extents(&self) -> impl Iterator<Item = Range<u64>> {
+        self.slots.iter().map(|slot| slot.extent.0..slot.extent.1)
     }
 
     /// Takes one user from a slot. Returns its record if that was the last, and otherwise 0.

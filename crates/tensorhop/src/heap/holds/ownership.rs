@@ -14,7 +14,6 @@ use crate::heap::layout::{
     Bins, Block, DeviceMemory, HOLD_BITS, HoldList, Owned, arena_of_block, arena_of_hold,
 };
 use crate::heap::txn::ArenaTxn;
-use crate::shm::fields::U32;
 
 impl ArenaTxn<'_> {
     /// Adds a hold on a block of this arena, and returns its record.
@@ -131,7 +130,7 @@ impl ArenaTxn<'_> {
         let (heap, count) = (self.heap, &block.view::<Owned>().count);
         if block.kind().has(OWNS_ATTACHMENTS) && count.get() != 0 {
             self.add(count, -1);
-            return Ok(Some(heap.body_at::<U32>(block, 4 * u64::from(count.get()))?.get()));
+            return heap.read(heap.offset_in::<u32>(block, 4 * u64::from(count.get()))?).map(Some);
         }
         if !block.kind().has(OWNS_LIST) {
             return Ok(None);

@@ -3,15 +3,20 @@
 //! The parent registers the child and copies its holds before the fork, so the child never reaches
 //! a block that it does not hold. The child's byte is locked through a descriptor that both have
 //! at the fork and that the parent then closes: if the fork fails, the child is simply dead.
+//!
+//! A child that was not registered, because no handler ran or no seat was left, gives up the holds
+//! that it inherited, since they are its parent's.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::membership::{IMMORTAL, Proxy};
+use rustix::process::{Pid, getpid, getppid};
+
+use super::membership::{Child, IMMORTAL};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::alloc::arena_choice::NO_ARENA;
-use crate::heap::layout::arena_of_hold;
+use crate::heap::layout::{IS_MEMBER, arena_of_hold};
 use crate::heap::state::{BATCH, Heap};
 use crate::report::{NOT_FREED, OrReport};
 use crate::sys::fork::{self, Guarded, Hooks};
@@ -28,7 +33,9 @@ static WATCHED: Guarded<Vec<Weak<Heap>>> = Guarded::new(Vec::new());
 static UNDER_WAY: Guarded<Vec<(Arc<Heap>, Result<ChildMember>)>> = Guarded::new(Vec::new());
 
 struct ChildMember {
-    member: Proxy,
+    member: Child,
+    /// The parent's pid, and its namespace.
+    parent: (Pid, u32),
     /// The child's record for each of the parent's slots.
     records: Vec<u32>,
 }
@@ -48,8 +55,8 @@ fn register_child(heap: &Heap) -> Result<ChildMember> {
         MADE.store(count, Relaxed);
         heap.reap(&Deadline::immediate()).or_report(NOT_FREED);
     }
-    let member = heap.proxy(&deadline)?;
-    heap.header().seats[member.seat].pid.init(std::process::id());
+    let member = heap.add_child(&deadline)?;
+    let owner = member.serial | IS_MEMBER;
     // The gate is closed, so the slots stay as they are.
     let slots = heap.holdings.lock().slots.clone();
     let mut inherited: Vec<_> =
@@ -60,17 +67,19 @@ fn register_child(heap: &Heap) -> Result<ChildMember> {
     for batch in inherited.chunk_by(|a, b| arena(a) == arena(b)).flat_map(|run| run.chunks(BATCH)) {
         let mut txn = heap.begin(arena(&batch[0]), &deadline)?;
         for &at in batch {
-            records[at] = txn.attach(member.owner(), heap.hold(slots[at].record)?.block.get())?;
+            records[at] = txn.attach(owner, heap.hold(slots[at].record)?.block.get())?;
             txn.commit();
         }
     }
-    Ok(ChildMember { member, records })
+    Ok(ChildMember { member, parent: (getpid(), heap.pid_namespace()), records })
+}
+
+fn watched() -> Vec<Arc<Heap>> {
+    WATCHED.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 fn prepare() {
-    let heaps: Vec<_> = WATCHED.lock().iter().filter_map(Weak::upgrade).collect();
-    let plans = heaps.into_iter().map(|heap| {
-        heap.make_windows_private();
+    let plans = watched().into_iter().map(|heap| {
         let registered = heap.serial().and_then(|_| register_child(&heap));
         if registered.is_err() {
             // A fork cannot be refused. The child's tensors stay right if these holds never go.
@@ -92,25 +101,37 @@ fn parent() {
 }
 
 fn child() {
-    for (heap, registered) in std::mem::take(&mut *UNDER_WAY.lock()) {
+    let mut plans = std::mem::take(&mut *UNDER_WAY.lock());
+    for heap in watched() {
         // The parent's page is not mapped here, and its address may be reused.
         std::mem::forget(heap.presence.lock().take());
         heap.serial.store(0, Relaxed);
         heap.seat.store(usize::MAX, Relaxed);
         heap.own_arena.store(NO_ARENA, Relaxed);
         heap.holdings.lock().forget_dropped();
-        let Ok(ChildMember { member, records }) = registered else { continue };
-        for (slot, record) in heap.holdings.lock().slots.iter_mut().zip(records) {
-            slot.record = record;
+        heap.unmap_beyond(0);
+        let plan = plans.iter().position(|(planned, _)| Arc::ptr_eq(planned, &heap));
+        match plan.map(|at| plans.swap_remove(at).1) {
+            Some(Ok(registered)) => become_member(&heap, registered),
+            _ => heap.holdings.lock().slots.iter_mut().for_each(|slot| slot.record = 0),
         }
-        heap.header().seats[member.seat].pid.init(std::process::id());
-        heap.seat.store(member.seat, Relaxed);
-        match liveness::tie_to_address_space(member.description) {
-            Ok(presence) => {
-                *heap.presence.lock() = Some(presence);
-                heap.serial.store(member.serial, Relaxed);
-            }
-            Err(_) => heap.mark(IMMORTAL),
+    }
+}
+
+fn become_member(heap: &Heap, ChildMember { member, parent, records }: ChildMember) {
+    for (slot, record) in heap.holdings.lock().slots.iter_mut().zip(records) {
+        slot.record = record;
+    }
+    // A parent in another namespace has no pid here.
+    let is_beside_parent = getppid() == Some(parent.0);
+    let pid_namespace = if is_beside_parent { parent.1 } else { liveness::pid_namespace() };
+    heap.header().seats[member.seat].identify(pid_namespace);
+    heap.seat.store(member.seat, Relaxed);
+    match member.description.map(liveness::tie_to_address_space).transpose() {
+        Ok(presence) => {
+            *heap.presence.lock() = presence;
+            heap.serial.store(member.serial, Relaxed);
         }
+        Err(_) => heap.mark(IMMORTAL),
     }
 }

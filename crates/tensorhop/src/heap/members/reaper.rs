@@ -166,6 +166,7 @@ impl Heap {
 
     fn sweep_tables(&self, dead: &Dead<'_>, wait: Wait<'_>) -> Result<()> {
         for (number, arena) in self.arenas() {
+            self.map_records(number)?;
             if dead.left_unfinished(&arena.logs) {
                 drop(self.begin(number, wait)?);
             }
@@ -204,9 +205,13 @@ impl Heap {
         let mut abandoned = Vec::new();
         for (index, block) in self.blocks() {
             let (kind, id) = (block.kind(), BlockId::of(index, block));
-            let was_in_use = |list: &HoldList| dead.left_unfinished(&list.logs);
+            let was_in_use = || match self.body::<HoldList>(block) {
+                // Its record may be changing.
+                Err(Error::Corrupt(_)) => Ok(false),
+                list => list.map(|list| dead.left_unfinished(&list.logs)),
+            };
             if kind.has(OWNS_LIST)
-                && self.body(block).is_ok_and(was_in_use)
+                && was_in_use()?
                 && let Some(hold) = self.hold_by_id(id, wait)?
             {
                 drop(hold.begin_list(Side::Adding, wait)?);
