@@ -173,7 +173,8 @@ impl Queue {
         // A wait for room in the queue ends the wait for memory.
         let inner = Channel::opened(this.as_super())?;
         let (turn, memory_wait) = tries.get().lock().clone();
-        let is_full = call.run(|it| Ok(kind!(inner, Queue).await_room(&turn, it).is_err()))?;
+        let is_full = kind!(inner, Queue).await_room(&turn, &call.deadline()).is_err();
+        call.raise_if_interrupted()?;
         call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
         let sent = Self::send(this, &mut call, obj, &turn);
         *tries.get().lock() = (turn, call.memory_wait.and_then(Cell::into_inner));

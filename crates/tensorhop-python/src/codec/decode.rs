@@ -36,6 +36,8 @@ fn build_with<'py>(
     mut contents: Contents,
     words: Option<(&Frozen, &Words)>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    // A message opens even if pinning it has failed.
+    call.raise_if_interrupted()?;
     let tensors = &frameworks::build_all(call, std::mem::take(&mut contents.tensors))?;
     Decoder { call, body: contents.body(), tensors, words, texts: SmallVec::new() }.read(0)
 }

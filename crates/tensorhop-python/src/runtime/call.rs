@@ -91,17 +91,13 @@ impl<'py> Call<'py> {
     /// Runs a library call that may wait.
     #[inline]
     pub fn run<T>(&self, work: impl FnOnce(&Deadline<'_>) -> tensorhop::Result<T>) -> PyResult<T> {
-        let result = work(&self.deadline());
-        // The library goes on after a step that it can do without, even one that a handler ended.
-        self.check(if self.was_interrupted.get() { self.unless_raised(result) } else { result })
+        self.check(work(&self.deadline()))
     }
 
-    #[cold]
-    fn unless_raised<T>(&self, result: tensorhop::Result<T>) -> tensorhop::Result<T> {
-        self.raised.take().map_or(result, |raised| {
-            self.raised.set(Some(raised));
-            Err(Error::Interrupted)
-        })
+    /// Raises a signal handler's exception that ended a step which the call could do without.
+    #[inline]
+    pub fn raise_if_interrupted(&self) -> PyResult<()> {
+        if self.was_interrupted.get() { Err(self.fail(Error::Interrupted)) } else { Ok(()) }
     }
 
     #[inline]
