@@ -100,7 +100,12 @@ def test_watching_takes_no_thread():
 
 
 @pytest.mark.real_kernel  # gVisor takes minutes to fork so often.
-def test_ended_children_leave_no_descriptor():
+def test_ended_children_leave_no_descriptor(request):
+    # Or each collection would go through all that other tests have imported.
+    gc.collect()
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+
     def count_after_some_work():
         with fork.Pool(2, maxtasksperchild=1) as pool:
             pool.map(abs, range(6), 1)

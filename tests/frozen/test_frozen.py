@@ -245,6 +245,17 @@ def test_a_mapping_that_does_not_say_so_keeps_its_values():
         def keys(self):
             return ["left", "right"]
 
+    class Database:
+        def keys(self):
+            return ["a"]
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, key):
+            return {"a": 7}[key]
+
+    assert freeze(Database()) == {"a": 7}
     frozen = freeze(torch.nn.ParameterDict({"bias": torch.ones(2)}))
     assert isinstance(frozen, FrozenDict) and frozen["bias"].tolist() == [1, 1]
     assert freeze(Keyed([1, 2])) == [1, 2]

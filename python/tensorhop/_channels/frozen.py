@@ -134,12 +134,20 @@ def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
 
 
 def _is_mapping(source: Any) -> bool:
-    """Many do not say so, such as PyTorch's `ParameterDict`. They iterate over their keys."""
+    """Many do not say so, such as PyTorch's `ParameterDict` or a `dbm` file."""
     cls = type(source)
     if isinstance(source, Mapping | Sequence | Iterator) or hasattr(cls, "iloc"):
         return isinstance(source, Mapping)
-    methods = (getattr(cls, name, None) for name in ("keys", "__getitem__", "__iter__"))
-    return all(map(callable, methods)) and _are_same(source, source.keys())
+    if not (callable(getattr(cls, "keys", None)) and hasattr(cls, "__getitem__")):
+        return False
+    if issubclass(cls, Iterable):
+        return _are_same(source, source.keys())
+    # A dataset may have keys too, but it also goes by position.
+    try:
+        source[0]
+    except (LookupError, TypeError) as error:
+        return not isinstance(error, IndexError)
+    return False
 
 
 def _overrides_lookup(source: Any, *bases: Any) -> bool:
@@ -151,7 +159,7 @@ def _overrides_lookup(source: Any, *bases: Any) -> bool:
 def _entries_of(source: Any) -> Iterator[tuple[Any, Any]]:
     if type(source) is dict:
         return iter(source.items())
-    keys = list(source)
+    keys = list(source if isinstance(source, Iterable) else source.keys())
     # Web frameworks' mappings repeat such a key, or give all its values through `getlist`.
     values_of = getattr(type(source), "getlist", None)
     if len(set(keys)) < len(keys) or (values_of and any(values_of(source, k)[1:] for k in keys)):
