@@ -3,6 +3,7 @@ import platform
 import pytest
 from support import ROOT
 from support.command import only_with, report, tensorhop
+from tensorhop import cuda
 from tensorhop._cli import support
 from tensorhop._torch import versions
 
@@ -17,7 +18,7 @@ HOST = (
     "recovery",
     "fork safety",
 )
-CUDA = ("cuda driver", "cuda pool", "cuda loan", "cuda pinning")
+CUDA = ("cuda driver", "cuda pool", "cuda loan", "cuda pairs", "cuda pinning")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -125,4 +126,5 @@ def test_the_table_gives_cause_and_remedy_as_text(tmp_path):
 
 @pytest.mark.gpu
 def test_a_real_gpu_passes(tmp_path):
-    assert having("ok", doctor(tmp_path, {})) == {*HOST, *CUDA}
+    needs_two = {"cuda pairs"} if cuda.device_count() < 2 else set()
+    assert having("ok", doctor(tmp_path, {})) == {*HOST, *CUDA} - needs_two

@@ -8,7 +8,7 @@ from support import DEADLINE
 from support.hosts import can_make_hosts, two_hosts
 
 
-def test_objects_arrive_whole_and_shared(programs):
+def test_objects_arrive_whole_as_one_copy_and_writes_stay_private(programs):
     programs.run("broadcasts:objects")
 
 

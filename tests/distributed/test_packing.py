@@ -56,7 +56,7 @@ def test_pytorch_can_take_an_array_that_ran_backwards() -> None:
     assert torch.from_numpy(through_buffers(view)).tolist() == view.tolist()
 
 
-def test_out_of_band_buffers_are_shared_and_long_bytes_arrive() -> None:
+def test_out_of_band_buffers_are_not_copied_again_and_long_bytes_arrive() -> None:
     data = bytes(range(256)) * 1000
     blob, long = through_buffers((Blob(data), data[1:]))
     assert tensorhop.is_shared(blob) and blob.data == data and blob.data.readonly

@@ -35,9 +35,7 @@ def test_latest_gives_whole_versions_of_cuda_weights(programs):
 
 def test_overlapping_loans_and_a_view_from_before_a_move(programs):
     pytest.importorskip("cupy")
-    programs.run(
-        "overlapping_loans.py", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    )
+    programs.run("overlapping_loans.py", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
 
 
 def test_neighbours_in_memory_arrive_right_within_an_allocation_and_across_two(programs):

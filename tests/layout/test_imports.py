@@ -12,8 +12,6 @@ LIBRARY = ROOT / "crates/tensorhop/src"
 BINDING = ROOT / "crates/tensorhop-python/src"
 # Each folder may use those before it.
 ORDER = ["sys", "shm", "heap", "cuda", "tensor", "message", "link", "channel", "sync", "stats"]
-# The one use that goes back on purpose. The comment in that file gives the reason.
-CALLBACK = ("cuda/mod.rs", "cuda/upkeep.rs")
 
 Graph = dict[str, set[str]]
 
@@ -82,11 +80,7 @@ def uses(crate: Path) -> Graph:
 
 def circle(graph: Graph, folder: str = "") -> list[str]:
     """Files of a folder of which each uses the next, and the last is the first; or none."""
-    inside = {
-        file: {other for other in used if (file, other) != CALLBACK}
-        for file, used in graph.items()
-        if file.startswith(folder)
-    }
+    inside = {file: used for file, used in graph.items() if file.startswith(folder)}
     try:
         graphlib.TopologicalSorter(inside).prepare()
     except graphlib.CycleError as error:

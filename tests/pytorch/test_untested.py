@@ -1,4 +1,4 @@
-"""On a PyTorch that the tests have not run on, no field of its objects is touched."""
+"""Builds of PyTorch that the tests have not run on."""
 
 import re
 
@@ -8,8 +8,7 @@ from support import ROOT, TESTS
 
 
 def pass_for_a_nightly_build():
-    torch.__version__ += ".dev1"
-    torch.__version__ = torch.__version__.replace("+", ".")
+    torch.__version__ = "2.99.0.dev1"
     from tensorhop._torch import private as torch_private
 
     assert torch_private.OFFSETS is None
@@ -28,8 +27,7 @@ def run_the_usual_tests():
         "drop_in/test_aliases.py::test_a_tensor_on_such_an_array_is_moved_away_when_it_is_sent",
     ]
     paths = [str(TESTS / name) for name in chosen]
-    # No call of PyTorch's own can make `out=` grow such a tensor.
-    assert pytest.main(["-q", "-p", "no:cacheprovider", "-k", "not as_output", *paths]) == 0
+    assert pytest.main(["-q", "-p", "no:cacheprovider", *paths]) == 0
 
 
 def test_it_works_with_pytorchs_own_calls(programs):
@@ -58,22 +56,18 @@ def do_without_moving():
 
     queue = tensorhop.Queue()
     queue.put([torch.zeros(4) for _ in range(3)])
-    received = queue.get()
+    latest = tensorhop.Latest()
+    latest.publish([torch.zeros(4) for _ in range(3)])
+    shared = [tensorhop.empty(4, torch.float32).zero_() for _ in range(3)]
     growths = [
         lambda tensor: tensor.resize_(64),
         lambda tensor: torch.add(torch.ones(128), 1, out=tensor.resize_(0)),
         lambda tensor: tensor.set_(tensor.untyped_storage(), 0, (256,)),
     ]
-    for grow in growths:
-        grow(received[0]).fill_(1)
-        assert [tensor.tolist() for tensor in received[1:]] == [[0] * 4, [0] * 4]
-
-    # What must stay where it is cannot grow, and keeps its shape.
-    first, second = (tensorhop.empty(4, torch.float32).zero_() for _ in range(2))
-    for resize in (lambda t: t.resize_(64), lambda t: t.resize_as_(torch.ones(64))):
-        with pytest.raises(RuntimeError, match="not resizable"):
-            resize(first)
-        assert (first.fill_(1).tolist(), second.tolist()) == ([1] * 4, [0] * 4)
+    for tensors in queue.get(), latest.get()[1], shared:
+        for grow, tensor in zip(growths, tensors, strict=True):
+            assert tensor.tolist() == [0] * 4, "a neighbour has reached it"
+            assert grow(tensor).fill_(1).nbytes <= tensor.untyped_storage().nbytes()
 
     shrunk = torch.ones(1 << 22)
     shrunk.untyped_storage().resize_(64)
@@ -99,7 +93,7 @@ def ask_the_doctor():
     from tensorhop._cli import probes
 
     status, detail = probes.framework("torch", "torch")
-    assert status == "warning" and "only PyTorch's own calls" in detail
+    assert status == "warning" and "through PyTorch's own calls" in detail
 
 
 def test_the_doctor_says_so(programs):
@@ -112,6 +106,34 @@ def test_the_fast_path_is_on_for_the_versions_that_the_tests_run_on():
 
     listed = re.search(r"^TORCH_VERSIONS := (.*)$", (ROOT / "Makefile").read_text(), re.MULTILINE)
     pinned = re.search(r"^torch==(\S+)", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
-    assert {*listed[1].split(), pinned[1]} == set(versions.TESTED)
-    is_tested = torch.__version__.partition("+")[0] in versions.TESTED
-    assert (torch_private.OFFSETS is not None) == is_tested
+    minors = {int(version.split(".")[1]) for version in (*listed[1].split(), pinned[1])}
+    assert minors == set(range(versions.OLDEST[1], versions.NEWEST[1] + 1))
+    assert (torch_private.OFFSETS is not None) == versions.is_tested(torch)
+
+
+def share_as_another_build():
+    torch.__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0a0+5228986c39.nv25.06"
+    import tensorhop
+    from tensorhop._torch import private, versions
+
+    assert (private.OFFSETS is not None) == versions.is_tested(torch)
+    assert tensorhop.is_shared(tensorhop.share(torch.ones(1)))
+
+
+def test_only_the_minor_version_counts(programs):
+    programs.call(share_as_another_build)
+
+
+def change_the_storages():
+    torch.UntypedStorage.resizable = lambda self: True
+    import tensorhop
+
+    queue = tensorhop.Queue()
+    queue.put(torch.ones(4))
+    assert queue.get().tolist() == [1] * 4
+    with pytest.raises(tensorhop.TensorhopError, match="changed too much"):
+        tensorhop.empty(4, torch.float32)
+
+
+def test_where_no_storage_can_be_made_to_grow_tensors_are_left_to_pytorch(programs):
+    programs.call(change_the_storages)

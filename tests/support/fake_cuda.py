@@ -72,7 +72,7 @@ class DeviceArray:
             "shape": (size,),
             "typestr": "|u1",
             "data": (self.pointer.value, False),
-            "stream": stream and stream.value,
+            "stream": stream.value if stream else 1,
             "version": 3,
         }
         values(self)[:] = value
@@ -81,6 +81,37 @@ class DeviceArray:
         if driver.cuCtxPushCurrent_v2(self.context) == 0:
             driver.cuMemFree_v2(self.pointer)
             driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+class PagedArray:
+    """Bytes in a row of `cuMemMap` pages, like a tensor in one of PyTorch's expandable segments."""
+
+    PAGE = 2 << 20
+
+    def __init__(self, pages, start, size):
+        self.pages = pages
+        data = (pages.start.value + start, False)
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": data,
+            "stream": 1,
+        }
+
+
+class Pages:
+    """Such a row, on device 0."""
+
+    def __init__(self, count, exportable=True):
+        self.start, page = c_size_t(), c_size_t(PagedArray.PAGE)
+        size, none, handle = c_size_t(count * page.value), c_size_t(0), c_size_t()
+        with on(0):
+            call("cuMemAddressReserve", byref(self.start), size, none, none, none)
+            for at in range(self.start.value, self.start.value + size.value, page.value):
+                call("cuMemCreate", byref(handle), page, (c_int * 8)(1, exportable, 1, 0), none)
+                call("cuMemMap", c_size_t(at), page, none, handle, none)
+                call("cuMemRelease", handle)
+            call("cuMemSetAccess", self.start, size, (c_int * 3)(1, 0, 3), c_size_t(1))
 
 
 def device_array(device, size, value=0):

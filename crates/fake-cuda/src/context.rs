@@ -10,6 +10,8 @@ use crate::entry::{State, call};
 pub struct Context {
     pub id: usize,
     pub device: i32,
+    /// What `cuCtxGetId` says, or `None` from a reset until it is retained again.
+    pub life: Option<usize>,
 }
 
 fn stack<T>(body: impl FnOnce(&mut Vec<usize>) -> T) -> T {
@@ -27,7 +29,10 @@ impl State {
 
     /// The current context, for a call that needs one.
     pub fn context(&mut self) -> Result<Context> {
-        self.current().map_or_else(|| self.violation(INVALID_CONTEXT, "no context is current"), Ok)
+        match self.current() {
+            Some(context) => context.life.map(|_| context).ok_or(CONTEXT_IS_DESTROYED),
+            None => self.violation(INVALID_CONTEXT, "no context is current"),
+        }
     }
 
     /// The current context, for a call that touches something on `device`.
@@ -40,9 +45,26 @@ impl State {
         Ok(context)
     }
 
+    /// Runs `body` with another context current.
+    pub fn within<T>(&mut self, id: usize, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        ensure(self.contexts.contains_key(&id), INVALID_CONTEXT)?;
+        stack(|stack| stack.push(id));
+        let result = body(self);
+        stack(Vec::pop);
+        result
+    }
+
+    /// Refuses something that was made in `context`, if that has been reset since.
+    pub fn check_not_reset(&mut self, context: Context) -> Result {
+        if self.contexts[&context.id].life != context.life {
+            return self.violation(INVALID_HANDLE, "a reset has destroyed it");
+        }
+        Ok(())
+    }
+
     fn new_context(&mut self, device: i32) -> usize {
         let id = self.new_id();
-        self.contexts.insert(id, Context { id, device });
+        self.contexts.insert(id, Context { id, device, life: Some(id) });
         id
     }
 }
@@ -52,6 +74,8 @@ extern "C" fn cuDevicePrimaryCtxRetain(out: Ptr<usize>, device: i32) -> Code {
     call("cuDevicePrimaryCtxRetain", |s| {
         let id = s.device(device)?.primary.unwrap_or_else(|| s.new_context(device));
         s.device(device)?.primary = Some(id);
+        let now = s.now;
+        s.contexts.get_mut(&id).ok_or(UNKNOWN)?.life.get_or_insert(now);
         out.set(id)
     })
 }
@@ -59,8 +83,26 @@ extern "C" fn cuDevicePrimaryCtxRetain(out: Ptr<usize>, device: i32) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: Ptr<u32>, active: Ptr<i32>) -> Code {
     call("cuDevicePrimaryCtxGetState", |s| {
-        active.set(s.device(device)?.primary.is_some().into())?;
+        let primary = s.device(device)?.primary;
+        active.set(primary.is_some_and(|id| s.contexts[&id].life.is_some()).into())?;
         flags.set(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxReset_v2(device: i32) -> Code {
+    call("cuDevicePrimaryCtxReset_v2", |s| {
+        let Some(id) = s.device(device)?.primary else { return Ok(()) };
+        s.contexts.get_mut(&id).ok_or(UNKNOWN)?.life = None;
+        s.streams.forget(id);
+        s.memory.forget(id)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetId(id: usize, out: Ptr<usize>) -> Code {
+    call("cuCtxGetId", |s| {
+        out.set(s.contexts.get(&id).ok_or(INVALID_CONTEXT)?.life.ok_or(CONTEXT_IS_DESTROYED)?)
     })
 }
 
@@ -100,7 +142,7 @@ extern "C" fn cuCtxPushCurrent_v2(id: usize) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPopCurrent_v2(out: Ptr<usize>) -> Code {
     call("cuCtxPopCurrent_v2", |s| {
-        let id = s.context()?.id;
+        let id = s.current().map_or_else(|| s.context(), Ok)?.id;
         stack(Vec::pop);
         if out.is_null() { Ok(()) } else { out.set(id) }
     })
@@ -108,5 +150,5 @@ extern "C" fn cuCtxPopCurrent_v2(out: Ptr<usize>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(out: Ptr<i32>) -> Code {
-    call("cuCtxGetDevice", |s| out.set(s.context()?.device))
+    call("cuCtxGetDevice", |s| out.set(s.current().map_or_else(|| s.context(), Ok)?.device))
 }

@@ -67,6 +67,14 @@ extern "C" fn fakeFailContext(code: Code) -> Code {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn fakeRefusePeers(on: i32) -> Code {
+    command("fakeRefusePeers", |s| {
+        s.refuses_peers = on != 0;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn fakeCallCount(function: Ptr<u8>) -> u64 {
     let count = |s: &mut State| Ok(s.calls.get(function.text()?.as_str()).copied().unwrap_or(0));
     control("fakeCallCount", count).unwrap_or(u64::MAX)

@@ -48,6 +48,8 @@ impl State {
     /// Checks that all of `range` allows `access`. Only `cuMemMap` regions run into each other.
     pub fn accessible(&mut self, range: Range<usize>, access: i32) -> Result<Range<usize>> {
         let mut next = range.start;
+        let is_read_only = self.memory.find(next).is_some_and(|region| region.protection == READ);
+        ensure(access == READ || !is_read_only, INVALID_VALUE)?;
         while next < range.end {
             let fits = |r: &&Region| {
                 let inside = r.range.start <= range.start && range.end <= r.range.end;
@@ -69,6 +71,27 @@ extern "C" fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: 
     call("cuMemcpyDtoDAsync_v2", |s| {
         let source = s.accessible(span(from, size)?, READ)?;
         let touches = vec![source, s.accessible(span(to, size)?, READ_WRITE)?];
+        // SAFETY: both ranges were checked.
+        let run = move || unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
+        s.submit(stream, Work { touches, run: Box::new(run) })
+    })
+}
+
+/// Each side is checked in the context that is named for it.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyPeerAsync(
+    to: usize,
+    to_context: usize,
+    from: usize,
+    from_context: usize,
+    size: usize,
+    stream: usize,
+) -> Code {
+    call("cuMemcpyPeerAsync", |s| {
+        let touches = vec![
+            s.within(from_context, |s| s.accessible(span(from, size)?, READ))?,
+            s.within(to_context, |s| s.accessible(span(to, size)?, READ_WRITE))?,
+        ];
         // SAFETY: both ranges were checked.
         let run = move || unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
         s.submit(stream, Work { touches, run: Box::new(run) })

@@ -9,6 +9,7 @@ pub struct Device {
     /// Its index in the machine, which is the same in every process.
     pub physical: u8,
     pub capacity: usize,
+    /// The handle of its primary context, which stays the same after a reset.
     pub primary: Option<usize>,
 }
 
@@ -18,6 +19,10 @@ fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
 
 pub fn installed() -> u8 {
     setting("FAKE_CUDA_DEVICES").unwrap_or(2)
+}
+
+pub fn are_peers() -> bool {
+    setting("FAKE_CUDA_PEERS") == Some(1)
 }
 
 /// Devices differ in the first group, so that short prefixes can tell them apart.
@@ -36,7 +41,9 @@ fn visible() -> Vec<u8> {
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return all.collect() };
     let find = |entry: &str| {
         let by_uuid = |i| entry.starts_with("GPU-") && uuid_text(i).starts_with(entry);
-        let mut named = all.clone().filter(|&i| entry.parse() == Ok(i) || by_uuid(i));
+        // Each device also passes for a MIG instance with the same number.
+        let as_mig = |i| entry.strip_prefix("MIG-") == uuid_text(i).strip_prefix("GPU-");
+        let mut named = all.clone().filter(|&i| entry.parse() == Ok(i) || by_uuid(i) || as_mig(i));
         named.next().filter(|_| named.next().is_none())
     };
     list.split(',').map(str::trim).map_while(find).collect()
@@ -97,6 +104,15 @@ extern "C" fn cuDeviceGet(out: Ptr<i32>, ordinal: i32) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) -> Code {
     call("cuDeviceGetUuid_v2", |s| out.set(uuid(s.device(device)?.physical)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceCanAccessPeer(out: Ptr<i32>, device: i32, peer: i32) -> Code {
+    call("cuDeviceCanAccessPeer", |s| {
+        s.device(device)?;
+        s.device(peer)?;
+        out.set((device != peer && are_peers()).into())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -28,6 +28,7 @@ pub struct State {
     pub nvml_users: usize,
     pub calls: HashMap<&'static str, u64>,
     pub faults: HashMap<String, VecDeque<Code>>,
+    pub refuses_peers: bool,
     pub violations: u64,
     /// The id given to the running call. Ids only grow, so they also tell the time.
     pub now: usize,

@@ -32,9 +32,9 @@ impl Copy {
 }
 
 impl State {
-    /// A module or a function is its context's id.
+    /// A module or a function is what `cuCtxGetId` says of its context.
     fn check_own(&mut self, handle: usize) -> Result {
-        if self.context()?.id != handle {
+        if self.context()?.life != Some(handle) {
             return self.violation(INVALID_HANDLE, "the module is of another context");
         }
         Ok(())
@@ -46,7 +46,7 @@ extern "C" fn cuModuleLoadData(out: Ptr<usize>, image: Ptr<u8>) -> Code {
     call("cuModuleLoadData", |s| {
         ensure(image.text()?.contains(".entry gather("), INVALID_VALUE)?;
         s.synchronise_context()?;
-        out.set(s.context()?.id)
+        out.set(s.context()?.life.ok_or(UNKNOWN)?)
     })
 }
 

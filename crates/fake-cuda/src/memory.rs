@@ -20,10 +20,22 @@ pub struct Charge {
 }
 
 pub enum Kind {
-    Allocated { file: File, _charge: Arc<Charge> },
-    Mapped { _charge: Option<Arc<Charge>> },
-    Opened { inode: u64, count: usize },
-    Host { portable: bool },
+    Allocated {
+        file: File,
+        _charge: Arc<Charge>,
+    },
+    /// With the other devices that have been given access.
+    Mapped {
+        handle: vmm::Handle,
+        peers: Vec<i32>,
+    },
+    Opened {
+        inode: u64,
+        count: usize,
+    },
+    Host {
+        portable: bool,
+    },
 }
 
 pub struct Region {
@@ -50,6 +62,22 @@ pub fn span(start: usize, size: usize) -> Result<Range<usize>> {
 }
 
 impl Memory {
+    /// Takes away all that belongs to a context.
+    pub fn forget(&mut self, context: usize) -> Result {
+        let survives = |(_, region): &(usize, Region)| {
+            region.context.id != context || matches!(region.kind, Kind::Mapped { .. })
+        };
+        let (kept, gone) = std::mem::take(&mut self.regions).into_iter().partition(survives);
+        self.regions = kept;
+        for (start, region) in gone {
+            if !matches!(region.kind, Kind::Host { .. }) {
+                os::unmap(start, region.range.len())?;
+                self.spare.push(region.range);
+            }
+        }
+        Ok(())
+    }
+
     pub fn find(&self, address: usize) -> Option<&Region> {
         let (_, region) = self.regions.range(..=address).next_back()?;
         region.range.contains(&address).then_some(region)
@@ -83,9 +111,10 @@ impl State {
 
     /// The region around `address`, if any, once the current context has proved fit to touch it.
     pub fn region(&mut self, address: usize) -> Result<Option<&Region>> {
-        self.context()?;
+        let device = self.context()?.device;
         match self.memory.find(address) {
             None | Some(Region { kind: Kind::Host { portable: true }, .. }) => {}
+            Some(Region { kind: Kind::Mapped { peers, .. }, .. }) if peers.contains(&device) => {}
             Some(&Region { context, .. }) => _ = self.context_on(context.device)?,
         }
         Ok(self.memory.find(address))
@@ -199,6 +228,13 @@ extern "C" fn cuPointerGetAttributes(
                 10 => int(|r| matches!(r.kind, Kind::Allocated { .. }).into()), // ..._IPC_CAPABLE
                 11 => wide(&|r| reserved.unwrap_or(&r.range).start), // RANGE_START_ADDR
                 12 => wide(&|r| reserved.unwrap_or(&r.range).len()), // RANGE_SIZE
+                // ALLOWED_HANDLE_TYPES
+                14 => int(|r| {
+                    matches!(&r.kind, Kind::Mapped { handle, .. } if handle.exportable).into()
+                }),
+                17 => wide(&|_| 0),             // MEMPOOL_HANDLE
+                18 => wide(&|r| r.range.len()), // MAPPING_SIZE
+                19 => wide(&|r| r.range.start), // MAPPING_BASE_ADDR
                 _ => Err(INVALID_VALUE),
             }
         })

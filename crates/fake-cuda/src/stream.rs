@@ -46,6 +46,14 @@ pub struct Streams {
 }
 
 impl Streams {
+    /// Drops a context's streams, with their work.
+    pub fn forget(&mut self, context: usize) {
+        self.all.retain(|key, _| key.0 != context);
+        self.created.retain(|_, owner| owner.id != context);
+        self.failures.remove(&context);
+        RESUMED.notify_all();
+    }
+
     fn of(&self, context: Context) -> impl Iterator<Item = &Stream> {
         self.all.iter().filter(move |(key, _)| key.0 == context.id).map(|(_, stream)| stream)
     }
@@ -145,7 +153,8 @@ impl State {
     fn event(&mut self, handle: usize) -> Result<(Context, usize)> {
         self.working_context()?;
         let event = *self.streams.events.get(&handle).ok_or(INVALID_HANDLE)?;
-        self.context_on(event.0.device).map(|_| event)
+        self.context_on(event.0.device)?;
+        self.check_not_reset(event.0).map(|()| event)
     }
 }
 

@@ -7,19 +7,20 @@ use std::sync::Arc;
 
 use crate::abi::*;
 use crate::entry::{State, call};
-use crate::memory::{Charge, Kind, span};
-use crate::os;
+use crate::memory::{Charge, Kind, Region, span};
+use crate::{device, os};
 
 const GRAIN: usize = 2 << 20;
 const POSIX_FD: u32 = 1;
 
+#[derive(Clone)]
 pub struct Handle {
-    file: File,
+    file: Arc<File>,
     size: usize,
     device: i32,
-    exportable: bool,
+    pub exportable: bool,
     /// An import is charged to the process that created it.
-    charge: Option<Arc<Charge>>,
+    _charge: Option<Arc<Charge>>,
 }
 
 #[repr(C)]
@@ -67,7 +68,13 @@ impl State {
     fn mappings(&mut self, start: usize, size: usize) -> Result<Vec<Range<usize>>> {
         let (mut found, mut next, end) = (Vec::new(), start, span(start, size)?.end);
         loop {
-            let range = self.whole(next, |kind| matches!(kind, Kind::Mapped { .. }))?;
+            // Such memory outlives a reset, and can then be unmapped with no context.
+            let device = self.memory.find(next).map(|region| region.context.device);
+            let primary = device.and_then(|device| self.devices[device as usize].primary);
+            let range = match primary.map(|id| self.contexts[&id].life) {
+                Some(None) => self.memory.regions.get(&next).ok_or(INVALID_VALUE)?.range.clone(),
+                _ => self.whole(next, |kind| matches!(kind, Kind::Mapped { .. }))?,
+            };
             next = range.end;
             found.push(range);
             if next >= end {
@@ -94,9 +101,23 @@ extern "C" fn cuMemCreate(out: Ptr<usize>, size: usize, with: Ptr<Properties>, f
         ensure(kind == 1 && flags == 0, INVALID_VALUE)?; // PINNED
         ensure(size > 0 && size.is_multiple_of(GRAIN), INVALID_VALUE)?;
         ensure(handle_types <= POSIX_FD, NOT_SUPPORTED)?;
-        let charge = Some(s.charge(device, size)?);
+        let _charge = Some(s.charge(device, size)?);
         let file = os::memfd(&format!("fake-cuda-{}", s.device(device)?.physical), size)?;
-        s.add_handle(out, Handle { file, size, device, exportable: handle_types != 0, charge })
+        s.add_handle(
+            out,
+            Handle { file: file.into(), size, device, exportable: handle_types != 0, _charge },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(out: Ptr<usize>, address: usize) -> Code {
+    call("cuMemRetainAllocationHandle", |s| {
+        let Some(Region { kind: Kind::Mapped { handle, .. }, .. }) = s.region(address)? else {
+            return Err(INVALID_VALUE);
+        };
+        let handle = handle.clone();
+        s.add_handle(out, handle)
     })
 }
 
@@ -132,7 +153,10 @@ extern "C" fn cuMemImportFromShareableHandle(out: Ptr<usize>, fd: usize, from: u
         s.context_on(device)?;
         let file = File::options().read(true).write(true).open(path).or(Err(OPERATING_SYSTEM))?;
         let size = file.metadata().or(Err(OPERATING_SYSTEM))?.len() as usize;
-        s.add_handle(out, Handle { file, size, device, exportable: true, charge: None })
+        s.add_handle(
+            out,
+            Handle { file: file.into(), size, device, exportable: false, _charge: None },
+        )
     })
 }
 
@@ -157,7 +181,6 @@ extern "C" fn cuMemAddressReserve(
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAddressFree(start: usize, size: usize) -> Code {
     call("cuMemAddressFree", |s| {
-        s.context()?;
         let range = span(start, size)?;
         let index = s.memory.reservations.iter().position(|r| *r == range).ok_or(INVALID_VALUE)?;
         ensure(!s.memory.overlaps(&range), INVALID_VALUE)?;
@@ -177,8 +200,8 @@ extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, id: usize, flag
         ensure(vacant && start.is_multiple_of(GRAIN) && flags == 0, INVALID_VALUE)?;
         ensure(offset == 0 && size == handle.size, NOT_SUPPORTED)?;
         os::map(start, size, libc::PROT_NONE, &handle.file)?;
-        let _charge = handle.charge.clone();
-        s.add_region(range, libc::PROT_NONE, Kind::Mapped { _charge })
+        let kind = Kind::Mapped { handle: handle.clone(), peers: Vec::new() };
+        s.add_region(range, libc::PROT_NONE, kind)
     })
 }
 
@@ -201,12 +224,19 @@ extern "C" fn cuMemSetAccess(start: usize, size: usize, list: Ptr<Access>, count
             // NONE, READ and READWRITE have the values of `mprotect`'s flags.
             let Access { location, flags } = list.at(index)?;
             ensure(matches!(flags, 0 | 1 | 3), INVALID_VALUE)?;
-            // A grant to a peer changes nothing: using it would be a violation.
-            if s.located(location)? == s.context()?.device {
+            let device = s.located(location)?;
+            let is_own = device == s.context()?.device;
+            ensure(is_own || device::are_peers(), INVALID_DEVICE)?;
+            ensure(is_own || !s.refuses_peers, TOO_MANY_PEERS)?;
+            if is_own {
                 s.check_idle(start..start + size)?;
                 os::protect(start, size, flags)?;
-                let regions = s.memory.regions.range_mut(start..start + size);
-                regions.for_each(|(_, region)| region.protection = flags);
+            }
+            for (_, region) in s.memory.regions.range_mut(start..start + size) {
+                match &mut region.kind {
+                    Kind::Mapped { peers, .. } if !is_own => peers.push(device),
+                    _ => region.protection = flags,
+                }
             }
         }
         Ok(())

@@ -14,9 +14,11 @@ pub use crate::channel::store::claim::Claim;
 pub use crate::channel::store::handle::{Listing, Store, StoreOptions, Stored};
 pub use crate::channel::watch::Watch;
 pub use crate::cuda::capture::{Capture, set_all_announced as set_all_captures_announced};
+pub use crate::cuda::chunk::is_read_only as is_read_only_on_device;
+pub use crate::cuda::exit::{after_send as after_cuda_send, finish as finish_cuda};
 pub use crate::cuda::guard::{install as watch_forks, is_initialised as cuda_is_initialised};
-pub use crate::cuda::stream::{Stream, is_pinned};
-pub use crate::cuda::upkeep::{after_send as after_cuda_send, finish as finish_cuda};
+pub use crate::cuda::stream::{Stream, is_pinned, pool_allocation_id};
+pub use crate::cuda::upkeep::call_in_loans;
 pub use crate::deadline::{Deadline, MemoryWait, Runtime};
 pub use crate::heap::members::exit::mark_exiting;
 pub use crate::heap::members::status::{Operation, ShownWait, set_name};
@@ -50,7 +52,7 @@ pub use crate::sys::pipes::spin_until_readable;
 pub use crate::tensor::layout::{Dims, Layout};
 pub use crate::tensor::memory::Memory;
 pub use crate::tensor::plan::Plan;
-pub use crate::tensor::share::{Pinning, copies, empty, lend, pinned_twin};
+pub use crate::tensor::share::{Pinning, copies, empty, lend, pinned_twin, private_views};
 pub use crate::tensor::view::{Sources, TypeTag, View};
 
 /// DLPack, in and out.

@@ -51,7 +51,7 @@ class Store(_native.Store, Channel, MutableMapping[Any, Any]):
     A key is a `str`, an `int`, `bytes`, or a tuple of those. A value is a snapshot of anything that
     pickles: every tensor is copied, shared or not, and only a frozen container is not. A reader
     gets one whole value, and may keep it whatever becomes of the key. Nobody else sees its writes
-    to that, except on a GPU, where all readers have the same memory: do not write to a CUDA tensor.
+    to that: host memory is copied on write, and CUDA tensors are read-only.
 
     `maxbytes` is the most that the values may come to, counted as in a `Queue`; 0 is no limit. Past
     it, a new value raises `OutOfMemoryError`. With `overflow="evict"`, values that were not read

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import importlib.util
+import itertools
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -44,15 +46,16 @@ def _read(address: int) -> bytes:
     return data.raw
 
 
-def _private_tensor() -> tuple[int, _native.View]:
+def _private_tensor(device: int = 0) -> tuple[int, _native.View]:
     """The pattern in memory such as a framework's allocator gives. The process's end frees it."""
-    cuda.set_device(0)
+    cuda.set_device(device)
     memory = c_void_p()
     _call("cuMemAlloc_v2", byref(memory), c_size_t(2 << 20))
     address = memory.value or 0
     _write(address, PATTERN)
     shape = [len(PATTERN)]
-    return address, _native.View(memory, address, shape, None, BYTE, framework=GENERIC, device=0)
+    view = _native.View(memory, address, shape, None, BYTE, framework=GENERIC, device=device)
+    return address, view
 
 
 def driver() -> Outcome:
@@ -122,6 +125,60 @@ def loan() -> Outcome:
         return "warning", "the driver does not export cudaMalloc memory, so share() copies it"
     _have_reversed(lent, address)
     return "ok", "cudaMalloc memory was shared in place with a second process"
+
+
+def _context(device: int) -> c_void_p:
+    cuda.set_device(device)
+    context = c_void_p()
+    _call("cuCtxGetCurrent", byref(context))
+    return context
+
+
+def _copy(to: tuple[int, int], source: tuple[int, int]) -> None:
+    """Each side is an address and its device. Leaves the target's device current."""
+    source_context, context = _context(source[1]), _context(to[1])
+    sides = c_void_p(to[0]), context, c_void_p(source[0]), source_context
+    _call("cuMemcpyPeerAsync", *sides, _COUNT, None)
+    _call("cuCtxSynchronize")
+
+
+def _round_trip(first: int, second: int) -> None:
+    """Copy a received tensor to another GPU and back, changing it there."""
+    queue, pair = Queue(), f"from GPU {first} to GPU {second}"
+    queue.put(_private_tensor(first)[1])
+    received, (there, _) = queue.get(timeout=SECONDS), _private_tensor(second)
+    _write(there, bytes(len(PATTERN)))
+    _copy((there, second), (_address(received), first))
+    expect(_read(there) == PATTERN, f"a copy {pair} gave other values")
+    _write(there, PATTERN[::-1])
+    _copy((_address(received), first), (there, second))
+    expect(_read(_address(received)) == PATTERN[::-1], f"a copy {pair} and back gave other values")
+
+
+def _round_trip_in_torch(torch: Any, first: int, second: int) -> None:
+    """PyTorch has a way for each layout: a copy by the driver, or a kernel on the source's GPU."""
+    queue, values = Queue(), torch.arange(1024)
+    queue.put(values.to(first))
+    received = queue.get(timeout=SECONDS)
+    for part in slice(None), slice(None, None, 2):
+        received[part].copy_(received[part].to(second) + 1)
+        values[part] += 1
+    is_right = torch.equal(received.cpu(), values)
+    expect(is_right, f"PyTorch's copies between GPUs {first} and {second} gave other values")
+
+
+def pairs() -> Outcome:
+    every = list(itertools.permutations(range(cuda.device_count()), 2))
+    if not every:
+        return "skipped", "only one GPU is visible"
+    torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    has_torch = bool(torch) and torch.cuda.is_available()
+    for pair in every:
+        _round_trip(*pair)
+        if has_torch:
+            _round_trip_in_torch(torch, *pair)
+    detail = f"a received tensor went to each other GPU and back, for {len(every) // 2} pair(s)"
+    return "ok", detail + ", in PyTorch too" * has_torch
 
 
 def pinning() -> Outcome:

@@ -116,6 +116,14 @@ _CHECKS = (
         "containers, loans need shared IPC and PID namespaces.",
     ),
     Check(
+        "cuda pairs",
+        cuda_probes.pairs,
+        ("cuda pool",),
+        "Free some memory on each GPU. If a pair's values differ, peer access is broken on this "
+        "machine: turn off the IOMMU or PCIe ACS, or give each process one GPU with "
+        "CUDA_VISIBLE_DEVICES.",
+    ),
+    Check(
         "cuda pinning",
         cuda_probes.pinning,
         ("cuda driver", "queues"),

@@ -185,8 +185,8 @@ def _torch_limits() -> str | None:
         is_nvidias = "cuda" in private.DEVICE_TYPES
         return None if is_nvidias else "tensors on AMD GPUs are left to PyTorch, or copied"
     limits = (
-        "tensorhop has not been tested with this build, and so uses only PyTorch's own calls. "
-        "Those are slower, and `out=` cannot grow a shared or CUDA tensor"
+        "tensorhop has not been tested with this version, and so reads and moves tensors only "
+        "through PyTorch's own calls, which are slower"
     )
     if not private.can_swap_data():
         limits += (

@@ -24,8 +24,11 @@ def dlpack_dtype(typestr: str) -> tuple[int, int, int] | None:
     return _CODES[kind], 8 * int(size), 1
 
 
-def from_interface(array: Any, framework: int) -> _native.View | None:
-    """Describe an object through its `__cuda_array_interface__`."""
+def from_interface(array: Any, framework: int, usual: int | None = None) -> _native.View | None:
+    """Describe an object through its `__cuda_array_interface__`.
+
+    If that names no stream, its owner works on the `usual` one. None is for an unknown owner.
+    """
     interface = array.__cuda_array_interface__
     dtype = dlpack_dtype(interface["typestr"])
     if dtype is None or interface.get("mask") is not None:
@@ -38,7 +41,7 @@ def from_interface(array: Any, framework: int) -> _native.View | None:
         dtype,
         framework=framework,
         device=None,
-        stream=interface.get("stream") or 0,
+        stream=interface.get("stream") or usual,
         read_only=bool(interface["data"][1]),
     )
 

@@ -12,7 +12,7 @@ NUMBER = NUMBA
 
 
 def _describe(array: Any) -> _native.View | None:
-    return from_interface(array, NUMBER)
+    return from_interface(array, NUMBER, generic.DEFAULT_STREAM)
 
 
 def builder(array: _native.Array) -> Any:

@@ -3,10 +3,14 @@
 The driver cannot say whether a capture is under way, so importing this wraps the calls with which
 PyTorch and CuPy begin and end one. Memory is then released in the background too, between captures.
 Once a library is loaded whose captures cannot be seen, it is released only in tensorhop's calls.
+
+A graph keeps the addresses that it has captured, so this also knows which memory must not move.
 """
 
 import contextlib
 import functools
+import gc
+import math
 import sys
 from typing import Any
 
@@ -18,12 +22,43 @@ from .registry import CUPY_CAPTURES, TORCH_CAPTURES, Patch
 _UNSEEN = ("cuda.core", "jax", "onnxruntime", "paddle", "pycuda", "tensorflow", "tensorrt", "warp")
 _CAPTURE = "_tensorhop_capture"
 _has_unseen = False
+# No graph has captured an allocation with a higher `_native.pool_allocation_id`.
+_newest_captured = -math.inf
+
+
+def _note_capture(has_ended: bool) -> None:
+    """Only under cudaMallocAsync is each tensor an allocation, whose id tells when it was made."""
+    global _newest_captured
+    _newest_captured = math.inf
+    torch: Any = sys.modules.get("torch")
+    if not (has_ended and torch and torch.cuda.is_initialized()):
+        return
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        with contextlib.suppress(RuntimeError):
+            probe = torch.empty(1, device="cuda")
+            _newest_captured = _native.pool_allocation_id(probe.data_ptr()) or math.inf
+
+
+@functools.cache
+def _look_for_earlier_graphs() -> None:
+    """They may have been captured before this module was imported."""
+    cls = sys.modules["torch"].cuda.CUDAGraph
+    if _newest_captured < 0 and any(issubclass(type(obj), cls) for obj in gc.get_objects()):
+        _note_capture(has_ended=True)
+
+
+def may_have_used(address: int) -> bool:
+    """Whether a graph may have captured the address of a torch tensor."""
+    _look_for_earlier_graphs()
+    # A graph's own memory is from no pool, and gets its id only when the graph is launched.
+    return _has_unseen or (_native.pool_allocation_id(address) or 0) <= _newest_captured
 
 
 def _beginning(original: Any) -> Any:
     """The announcement is kept on the object, so that it also ends if that is abandoned."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_capture(has_ended=False)
         capture = _native.Capture()
         try:
             result = original(self, *args, **kwargs)
@@ -38,9 +73,11 @@ def _beginning(original: Any) -> Any:
 def _ending(original: Any) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs)
         finally:
             vars(self).pop(_CAPTURE, None)
+        _note_capture(has_ended=True)
+        return result
 
     return method
 

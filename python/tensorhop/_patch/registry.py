@@ -238,6 +238,15 @@ RECORD_STREAM = Patch(
     why="The `cudaMallocAsync` allocator would fail an assertion on a received tensor.",
     replaces=["Tensor.record_stream(...)"],
 )
+COLLECTING = Patch(
+    "ipc_collect",
+    "torch",
+    where="_torch/collecting.py",
+    why="`ipc_collect` and `empty_cache` also get back the memory of lent tensors that everybody "
+    "has dropped.",
+    # Only CUDA builds have them. The public functions call these, however they were imported.
+    adds=["_C._cuda_ipc_collect", "_C._cuda_emptyCache"],
+)
 _CAPTURES = "Releasing a dropped tensor would invalidate a graph capture, so it waits for the end."
 TORCH_CAPTURES = Patch(
     "torch's captures",

@@ -12,7 +12,7 @@ import torch
 from .. import _native
 from .._frameworks import TORCH, Sending
 from .._frameworks.generic import CUDA_DEVICE_TYPES
-from . import moving, other_devices, private, record_stream, resizing
+from . import collecting, moving, other_devices, peers, private, record_stream
 from .attributes import Attributes
 from .moving import Move
 
@@ -54,11 +54,13 @@ def reader(cls: type) -> Any:
 
 
 def prepare(device_type: int, index: int) -> torch.UntypedStorage:
-    """Make PyTorch ready for a kind of device. The binding reads its allocator from the result."""
+    """Make PyTorch ready for a device. The binding reads its allocator from the result."""
     device = torch.device("cpu")
     if device_type in CUDA_DEVICE_TYPES:
         torch.cuda.init()  # type: ignore[no-untyped-call]
         record_stream.tolerate_our_memory()
+        collecting.apply()
+        peers.allow_copies(index)
         device = torch.device("cuda", index)
     return torch.UntypedStorage(0, device=device)  # type: ignore[no-untyped-call]
 
@@ -72,15 +74,6 @@ def prepare_for_pinning() -> None:
 def rebase(tensor: Any, storage: torch.UntypedStorage, offset: int) -> Any:
     """Put a new tensor on a storage that has the same bytes. The binding calls this."""
     return tensor.set_(storage, offset, tensor.shape, tensor.stride())
-
-
-def guard_resizing(tensor: torch.Tensor) -> None:
-    """The binding calls this for each new tensor whose storage it cannot make resizable."""
-    resizing.guard(tensor.untyped_storage())
-
-
-# The binding calls this for a received copy that it could only put on a fixed storage.
-to_own_memory = resizing.to_own_memory
 
 
 def share_for_send(users: list[Any], pinned: bool, timeout: float | None) -> bool:
@@ -241,7 +234,6 @@ def part_of(storage: torch.UntypedStorage, start: int, stop: int) -> torch.Untyp
     """A storage on some of another's bytes, which a resize cannot take into their neighbours."""
     part: torch.UntypedStorage = storage[start:stop]
     builder.make_resizable(part, part.device.index if part.device.type == "cuda" else -1)
-    resizing.guard(part)
     if moving.is_ours(part):
         moving.adopt(part)
     return part

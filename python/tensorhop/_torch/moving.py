@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native
+from .._errors import TensorhopError
 from .._frameworks import GENERIC
-from . import leftovers, private, resizing
+from .._patch import captures
+from . import leftovers, private
 
 _BYTE = (1, 8, 1)
 # Looking through every Python object takes about as long as sharing this much.
 _REVIEW_FROM_BYTES = 64 << 20
 _REVIEW_FROM_BYTES_IF_ASKED = 4 << 20
+# On a storage: the address at which it was found to be neither lendable nor movable.
+_STUCK_AT = "_tensorhop_stuck_at"
 
 # A storage must not lose its memory to one thread while another is copying it.
 lock = threading.RLock()
@@ -41,8 +45,14 @@ def is_ours(storage: torch.UntypedStorage) -> bool:
     return _native.is_shared_range(storage.data_ptr(), storage.nbytes())
 
 
+def _is_stuck(storage: torch.UntypedStorage) -> bool:
+    return _STUCK_AT in vars(storage) and vars(storage)[_STUCK_AT] == storage.data_ptr()
+
+
 def is_left_to_torch(storage: torch.UntypedStorage) -> bool:
     """Whether the drop-in must leave a storage to PyTorch's own sharing."""
+    if _is_stuck(storage):
+        return True
     if private.can_swap_data():
         return private.is_shared_by_torch(storage)
     return storage.nbytes() > 0 and not is_ours(storage)
@@ -102,7 +112,8 @@ def share(
                     all_shared = False
                 else:
                     chosen.append(_Unshared(storage, tensor, storage.data_ptr(), storage.nbytes()))
-            to_copy = [one for one in chosen if not _lend(exchange, one)]
+            to_copy = [one for one in chosen if not _lend(exchange, one) and _may_move(one, move)]
+            all_shared &= not any(_is_stuck(one.storage) for one in chosen)
             # Views that are copied together still overlap. In PyTorch, storages on somebody else's
             # memory part when they are shared, as two from one NumPy array do.
             together, batches = [], []
@@ -130,14 +141,32 @@ def _lend(exchange: _native.Exchange, one: _Unshared) -> bool:
     return True
 
 
+def _may_move(one: _Unshared, move: Move) -> bool:
+    """Whether to move a storage that was not lent."""
+    if one.storage.device.type != "cuda" or one.has_changed():
+        return True
+    # Nobody can write to a stored value, so the copy that a message makes of it is as good.
+    if not move.explicit and _native.is_read_only_on_device(one.address):
+        return False
+    if not captures.may_have_used(one.address):
+        return True
+    # PyTorch has further ways to share the memory of its default allocator, such as fabric handles.
+    if move.as_in_torch and torch.cuda.get_allocator_backend() == "native":
+        vars(one.storage)[_STUCK_AT] = one.address
+        return False
+    raise TensorhopError(
+        "this CUDA tensor cannot be shared where it lies, and a CUDA graph may have captured its "
+        "address, so it cannot be moved: share it before the capture, send a clone, or use "
+        "PyTorch's default allocator"
+    )
+
+
 def _copy(exchange: _native.Exchange, batch: list[_Unshared], move: Move) -> list[_Unshared]:
     """Move storages to shared copies, and return those that other code has changed meanwhile."""
     if not batch:
         return []
     views = [_view(one.storage, one.storage) for one in batch]
-    copies = _native.copies(
-        views, pinned=move.pinned, timeout=move.timeout, wait=move.explicit, exchange=exchange
-    )
+    copies = _native.copies(views, pinned=move.pinned, timeout=move.timeout, exchange=exchange)
     if not copies:
         return batch
     changed = []
@@ -156,6 +185,5 @@ def _take_memory(
     """Give `storage` the memory of `shared`, and return a storage that has its old memory."""
     other: torch.UntypedStorage = exchange.wrap(shared).untyped_storage()
     private.swap_data(storage, other)
-    resizing.guard(storage)
     exchange.register_storage(storage)
     return other

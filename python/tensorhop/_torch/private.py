@@ -1,9 +1,12 @@
 """What tensorhop takes from PyTorch beyond its public API, apart from what it patches.
 
-`swap_data` and the native fast path also rely on where some fields lie in PyTorch's C++ objects.
-Those places are found by looking at live objects, and are used only if every check agrees. That
-proves where the fields are, but not what PyTorch now means by them, so they are also used only on
-the versions that the tests run on.
+tensorhop also relies on where some fields lie in PyTorch's C++ objects. Their places are found by
+looking at live objects, and are used only if trying them out has the expected effect:
+
+- The two that let a storage grow are needed on every version. A tensor on a fixed storage is left
+  reaching into its neighbours when `out=` or `resize_` fails, and no call makes one resizable.
+- The others serve the native fast path, and `swap_data` before PyTorch 2.12. A trial cannot show
+  all that a later version means by them, so they are used only on the tested minor versions.
 """
 
 import ctypes
@@ -22,7 +25,7 @@ if versions.of(torch) < versions.OLDEST:
 
 # The kinds of device whose memory tensorhop can share. A ROCm build calls AMD's devices "cuda".
 DEVICE_TYPES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
-_IS_RECENT = versions.of(torch) >= (2, 10)
+_IS_RECENT = versions.has_all_of(torch, (2, 10))
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None) if _IS_RECENT else None
 # Before 2.10, a tensor or storage that came from a weak reference or the garbage collector may be
 # one that another thread is destroying.
@@ -30,8 +33,8 @@ OBJECTS_KEEP_ALIVE = _IS_RECENT
 
 _WORD = 8
 # In a StorageImpl: after the vtable and the counts come the pointer, its deleter and its context,
-# then the device and the size. `resizable_` is the second flag after that.
-_REFERENCES, _DATA, _CONTEXT, _SIZE, _RESIZABLE = 8, 16, 32, 48, 57
+# then the device and the size. Its flags and its allocator come after those, and before this end.
+_REFERENCES, _DATA, _CONTEXT, _SIZE, _SEARCHED = 8, 16, 32, 48, 96
 
 _is_shared = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
 _storage_use_count = torch._C._storage_Use_Count
@@ -45,17 +48,23 @@ get_state: Any = torch._utils._get_obj_state
 set_state: Any = torch._utils._set_obj_state
 
 
-class Offsets(NamedTuple):
-    """See `Offsets` in the binding's `storage.rs`."""
+class Resizing(NamedTuple):
+    """See `Resizing` in the binding's `storage.rs`."""
 
+    storage_object: int
+    resizable: int
+    allocator: int
+
+
+class Offsets(NamedTuple):
+    """See `Offsets` there."""
+
+    resizing: Resizing
     tensor: int
     storage: int
-    storage_object: int
     references: int
     data: int
     size: int
-    resizable: int
-    allocator: int
 
 
 def _word(address: int) -> int:
@@ -66,46 +75,69 @@ def _find(address: int, words: int, value: int) -> int | None:
     return next((at for at in range(0, words * _WORD, _WORD) if _word(address + at) == value), None)
 
 
-def _measure() -> Offsets | None:
-    with without_subclasses(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-        owned = torch.empty(40, dtype=torch.uint8, device="cpu")
-        other = torch.empty(24, dtype=torch.uint8, device="cpu")
-        foreign = torch.frombuffer(bytearray(40), dtype=torch.uint8)
-        view = other[:2]
-        storages = [tensor.untyped_storage() for tensor in (owned, other, foreign)]
-    for storage in storages:
-        at = storage._cdata
-        found = (
-            _word(at + _DATA),
-            _word(at + _SIZE),
-            ctypes.c_uint8.from_address(at + _RESIZABLE).value,
-        )
-        if found != (storage.data_ptr(), storage.nbytes(), storage.resizable()):
-            return None
-    # The allocator is the one word that owned storages have in common and a foreign one lacks.
+def _owned(size: int, value: int) -> torch.Tensor:
+    return torch.full((size,), value, dtype=torch.uint8, device="cpu")
+
+
+def _is_resizable_flag(storage: torch.UntypedStorage, at: int) -> bool:
+    flag = ctypes.c_uint8.from_address(storage._cdata + at)
+    if flag.value != 1:
+        return False
+    flag.value = 0
+    is_fixed = not storage.resizable()
+    flag.value = 1
+    return is_fixed
+
+
+def _find_resizing() -> Resizing | None:
+    memory = bytearray(b"\1" * 64)
+    foreign = torch.frombuffer(memory, dtype=torch.uint8, count=8)
+    first, second, fixed = (it.untyped_storage() for it in (_owned(8, 0), _owned(9, 0), foreign))
+    in_object = _find(id(first), 4, first._cdata)
+    flags = [at for at in range(_SIZE, _SEARCHED) if _is_resizable_flag(first, at)]
+    # The allocator is the first other word that owned storages share and a foreign one lacks.
     allocators = [
         at
-        for at in (64, 72)
-        if _word(storages[0]._cdata + at) == _word(storages[1]._cdata + at) != 0
-        and _word(storages[2]._cdata + at) == 0
+        for at in range(_SIZE, _SEARCHED, _WORD)
+        if _word(first._cdata + at) == _word(second._cdata + at) != _word(fixed._cdata + at) == 0
+        and not any(at <= flag < at + _WORD for flag in flags)
     ]
-    tensor = _find(id(owned), 4, owned._cdata)
-    storage_at = _find(owned._cdata, 4, storages[0]._cdata)
-    in_object = _find(id(storages[0]), 4, storages[0]._cdata)
-    if tensor is None or storage_at is None or in_object is None or len(allocators) != 1:
+    if in_object is None or len(flags) != 1 or not allocators:
         return None
+    ctypes.memmove(fixed._cdata + allocators[0], first._cdata + allocators[0], _WORD)
+    ctypes.memmove(fixed._cdata + flags[0], first._cdata + flags[0], 1)
+    torch.add(_owned(64, 1), 1, out=foreign.resize_(0))
+    has_grown = foreign.tolist() == [2] * 64 and memory == b"\1" * 64
+    return Resizing(in_object, flags[0], allocators[0]) if has_grown else None
+
+
+def _measure(resizing: Resizing) -> Offsets | None:
+    owned, other = _owned(24, 1), _owned(24, 2)
+    view, first, second = other[:2], owned.untyped_storage(), other.untyped_storage()
+    for storage in first, second:
+        found = [_word(storage._cdata + at) for at in (_DATA, _CONTEXT, _SIZE)]
+        if found != [storage.data_ptr(), storage.data_ptr(), storage.nbytes()]:
+            return None
+    tensor_at = _find(id(owned), 4, owned._cdata)
+    storage_at = _find(owned._cdata, 4, first._cdata)
     # The references from C++, as `is_used_only_by` in the binding reads them. A view adds one to
     # its base and one to its storage.
-    objects = (owned, other, storages[0], storages[1])
+    objects = (owned, other, first, second)
     counts = [(_word(obj._cdata + _REFERENCES) & 0xFFFFFFFF) - 1 for obj in objects]
-    if counts != [0, 1, 1, 2] or _word(storages[1]._cdata + _CONTEXT) != view.data_ptr():
+    if tensor_at is None or storage_at is None or counts != [0, 1, 1, 2]:
         return None
-    return Offsets(
-        tensor, storage_at, in_object, _REFERENCES, _DATA, _SIZE, _RESIZABLE, allocators[0]
-    )
+    offsets = Offsets(resizing, tensor_at, storage_at, _REFERENCES, _DATA, _SIZE)
+    _native.swap_memory(first, second, offsets)
+    return offsets if (owned.tolist(), view.tolist()) == ([2] * 24, [1, 1]) else None
 
 
-OFFSETS = _measure() if versions.is_tested(torch) else None
+with without_subclasses(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+    RESIZING = _find_resizing()
+    if RESIZING is None:
+        raise TensorhopError(
+            f"the storages of PyTorch {torch.__version__} have changed too much: upgrade tensorhop"
+        )
+    OFFSETS = _measure(RESIZING) if versions.is_tested(torch) else None
 _swap_data_ptr = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
@@ -130,6 +162,17 @@ def swap_data(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None
 
 def current_stream(index: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(index))
+
+
+def allocator_settings() -> dict[str, Any]:
+    """Those of the CUDA allocator, with the text that they were last set from."""
+    settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
+    return settings
+
+
+def set_allocator_settings(text: str) -> None:
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (newer or torch.cuda.memory._set_allocator_settings)(text)
 
 
 def identity(storage: torch.UntypedStorage) -> int:

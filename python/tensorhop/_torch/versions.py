@@ -4,11 +4,8 @@ import re
 from typing import Any
 
 OLDEST = (2, 6)
-# `.ci/run` tests the first and the last, and `make test-matrix` the others.
-TESTED = (
-    *("2.6.0", "2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1", "2.13.0"),
-    *("2.14.0", "2.14.1", "2.15.0", "2.16.0"),
-)
+# `.ci/run` tests the oldest and the newest, and `make test-matrix` the others.
+NEWEST = (2, 16)
 
 
 def of(torch: Any) -> tuple[int, ...]:
@@ -17,4 +14,11 @@ def of(torch: Any) -> tuple[int, ...]:
 
 
 def is_tested(torch: Any) -> bool:
-    return torch.__version__.partition("+")[0] in TESTED
+    """Whether the tests run on its minor version. A patch release or a vendor's build counts."""
+    return OLDEST <= of(torch) <= NEWEST
+
+
+def has_all_of(torch: Any, release: tuple[int, int]) -> bool:
+    """False for a build from before that release was cut, as those in NVIDIA's containers are."""
+    is_early = re.match(r"\d+\.\d+\.0(a|\.dev)", torch.__version__)
+    return of(torch) > release or (of(torch) == release and not is_early)

@@ -1,8 +1,9 @@
 """Broadcasting an object.
 
 One rank of each host, its leader, makes shared buffers and offers them to the others through a
-named queue. The source fills its own, and the leaders pass the bytes along a chain. Ranks wait for
-each other only in the group's own operations, so its timeout is the only one.
+named queue. The source fills its own, and the leaders pass the bytes along a chain. Each rank then
+swaps its buffers for private views of them. Ranks wait for each other only in the group's own
+operations, so its timeout is the only one.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _native
 from .._channels.queue import Queue
 from .._errors import TensorhopError
 from .._share import empty
@@ -32,9 +34,11 @@ def broadcast(obj: Any, src: int = 0, group: dist.ProcessGroup | None = None) ->
 
     Every rank of the group calls it; the others' `obj` is ignored. As in `torch.distributed`, `src`
     is a global rank. `obj` is anything that pickles. Its torch tensors, NumPy arrays and
-    out-of-band buffers cross the network once per host and are shared by that host's ranks, so
-    clone one before writing to it. So is a frozen container.
-    CUDA tensors arrive on each rank's current device, with one copy on each GPU.
+    out-of-band buffers cross the network once per host, and that host's ranks read one copy of
+    them. So it is with a frozen container. A rank's writes are its own.
+
+    CUDA tensors arrive on each rank's current device, with one copy on each GPU. If several ranks
+    use one GPU, its copy is read-only.
 
     If a rank cannot send or make room, it raises its error and the others raise `TensorhopError`.
     """
@@ -96,9 +100,22 @@ class _Broadcast:
             # NCCL takes one rank for each GPU, and finds its own way from host to host.
             dist.broadcast(self.buffers[index], group=ranks.group, group_src=source)
         ranks.together(lambda: self._fetch("host", leaders))
-        if on_cuda and not self.has_nccl:
-            self._upload(on_cuda, hosts)
+        on_this_gpu = self._upload(on_cuda, hosts) if on_cuda and not self.has_nccl else 1
+        ranks.together(lambda: self._make_private(leaders.count(leaders[ranks.rank]), on_this_gpu))
         return [self.buffers[index] for index in range(len(self.wanted))]
+
+    def _make_private(self, on_this_host: int, on_this_gpu: int) -> None:
+        """Keep this rank's writes from the others, of which so many have the same buffers."""
+        private: dict[int, torch.Tensor] = {}
+        for on_cuda, readers in (False, on_this_host), (True, on_this_gpu):
+            chosen = {
+                index: self.buffers[index]
+                for index, buffer in enumerate(self.wanted)
+                if buffer.on_cuda == on_cuda and not buffer.is_frozen
+            }
+            views = _native.private_views(list(chosen.values()), readers > 1)
+            private.update(zip(chosen, views, strict=True))
+        self.buffers |= private
 
     def _allocate(self, buffer: Buffer) -> Any:
         device = "cuda" if buffer.on_cuda and self.has_nccl else "cpu"
@@ -163,8 +180,8 @@ class _Broadcast:
                 if self.ranks.rank != source and index in self.buffers:
                     self.buffers[index][where].copy_(piece)
 
-    def _upload(self, indices: list[int], hosts: list[int]) -> None:
-        """Have the first rank on each GPU copy buffers there, for all the ranks on it."""
+    def _upload(self, indices: list[int], hosts: list[int]) -> int:
+        """Have one rank on each GPU copy buffers there. Return how many ranks use this GPU."""
         ranks = self.ranks
         uuid = ranks.together(lambda: str(torch.cuda.get_device_properties().uuid))
         gpus = ranks.gather((hosts[ranks.rank], uuid))
@@ -179,3 +196,4 @@ class _Broadcast:
 
         ranks.together(copy)
         ranks.together(lambda: self._fetch("gpu", leaders))
+        return leaders.count(leaders[ranks.rank])

@@ -27,9 +27,11 @@ class Buffer(NamedTuple):
 
     size: int
     on_cuda: bool
+    # Part of a frozen container, which nobody can write to.
+    is_frozen: bool = False
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """Where a tensor lies. Its offset in the span, and its strides, are in bytes."""
 
     buffer: int
@@ -57,7 +59,7 @@ def _spans(tensors: list[Any]) -> Iterator[tuple[int, list[tuple[int, int, Seque
         yield size, [(placed.index, placed.offset, placed.strides) for placed in placements]
 
 
-def _lay_out(tensors: list[Any]) -> tuple[list[Buffer], list[_Place]]:
+def _lay_out(tensors: list[Any]) -> tuple[list[Buffer], list[_Location]]:
     """The buffers that `tensors` need, and the place of each tensor."""
     buffers: list[Buffer] = []
     places = {}
@@ -74,22 +76,21 @@ def _lay_out(tensors: list[Any]) -> tuple[list[Buffer], list[_Place]]:
         buffers[buffer] = Buffer(at + max(size, 1) + -max(size, 1) % _ALIGN, on_cuda)
         for index, offset, strides in members:
             shape, dtype = tuple(tensors[index].shape), tensors[index].dtype
-            places[index] = _Place(buffer, (at, at + size), offset, shape, tuple(strides), dtype)
+            places[index] = _Location(buffer, (at, at + size), offset, shape, tuple(strides), dtype)
     return buffers, [places[index] for index in range(len(tensors))]
 
 
-def _viewer(buffers: list[torch.Tensor]) -> Callable[[_Place], Any]:
+def _viewer(buffers: list[torch.Tensor]) -> Callable[[_Location], Any]:
     # A storage for each span, so that `torch.save` of one tensor does not write its neighbours.
     @functools.cache
     def storage(buffer: int, start: int, stop: int) -> Any:
         return part_of(buffers[buffer].untyped_storage(), start, stop)
 
-    def view(place: _Place) -> Any:
+    def view(place: _Location) -> Any:
         buffer, (start, stop) = buffers[place.buffer], place.span
         if not isinstance(place.dtype, torch.dtype):
-            whole, offset = buffer.numpy(), start + place.offset
-            _native.adopt(whole)
-            return np.ndarray(place.shape, place.dtype, whole, offset, place.strides)
+            offset = start + place.offset
+            return np.ndarray(place.shape, place.dtype, buffer.numpy(), offset, place.strides)
         offset, skew = divmod(place.offset, place.dtype.itemsize)
         strides = [stride // place.dtype.itemsize for stride in place.strides]
         tensor = torch.empty(0, dtype=place.dtype, device=buffer.device)
@@ -134,7 +135,7 @@ def pack(
     body = pickle.dumps((data, listed, plain_bytes), 5)
     wanted.insert(0, Buffer(len(body), on_cuda=False))
     buffers = [*map(allocate, wanted), *segments]
-    wanted += [Buffer(len(segment), on_cuda=False) for segment in segments]
+    wanted += [Buffer(len(segment), on_cuda=False, is_frozen=True) for segment in segments]
     buffers[0].numpy()[:] = np.frombuffer(body, np.uint8)
     view = _viewer(buffers[1:])
     for index, place in places.items():
@@ -146,11 +147,10 @@ def unpack(buffers: list[torch.Tensor]) -> Any:
     """The object, whose tensors lie in `buffers`."""
     data, listed, plain_bytes = pickle.loads(buffers[0].numpy().data)
     view = _viewer(buffers[1:])
-    tensors = [view(each) if isinstance(each, _Place) else each for each in listed]
+    tensors = [view(each) if isinstance(each, _Location) else each for each in listed]
     for index, each in enumerate(listed):
         if isinstance(each, _Segment):
             tensors[index] = _native.View.of_bytes(buffers[1 + each.buffer].numpy())
     for index in plain_bytes:
         tensors[index] = tensors[index].data
-        _native.adopt(_native.View.of_bytes(tensors[index]))
     return pickler.loads(data, tensors)

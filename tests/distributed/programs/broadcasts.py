@@ -5,6 +5,7 @@ import datetime
 import os
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,12 @@ import torch
 import torch.distributed as dist
 from support.ranks import run_ranks
 from tensorhop.distributed import broadcast
+from tensorhop.distributed._ranks import Ranks
+
+
+def private_bytes():
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["RssAnon"].split()[0]) << 10
 
 
 def objects():
@@ -50,7 +57,7 @@ def objects():
         torch.testing.assert_close(got[0], tensors(), rtol=0, atol=0)
         for array, expected in zip(got[1], arrays(), strict=True):
             np.testing.assert_array_equal(array, expected, strict=True)
-        assert tensorhop.is_shared(got)
+        assert not any(map(tensorhop.is_shared, (got[0][0], got[1][0])))
         assert [tensor.stride() for tensor in got[0][1:4]] == [(1, 6), (2, 1), (0, 1)]
         assert got[0][-1].untyped_storage().nbytes() == 8000
         for plain in (None, "text", {"key": [b"x" * 100_000]}, collections.Counter("aab")):
@@ -75,11 +82,17 @@ def objects():
         assert torch.equal(got[0].weight.grad, model[0].weight.grad)
 
     def one_copy_of_a_snapshot(rank):
-        original = tensorhop.share(torch.zeros(3))
+        size = 64 << 20
+        original = tensorhop.share([torch.zeros(3), np.zeros(size, np.uint8), torch.zeros(1 << 18)])
+        before = private_bytes()
         got = broadcast(original)
-        got[rank] = rank + 1
-        dist.barrier()
-        assert got.tolist() == [1, 2, 3] and not original.any()
+        assert not got[1].any() and private_bytes() - before < size // 4
+        for turn in range(3):
+            for tensor in got if turn == rank else ():
+                tensor[:3] += rank + 1
+            dist.barrier()
+        assert [tensor[:3].tolist() for tensor in got] == [[rank + 1] * 3] * 3
+        assert not any(tensor.any() for tensor in original)
 
     def subgroups(rank):
         group = dist.new_group([1, 2])
@@ -167,7 +180,8 @@ def chain_of_hosts():
             got[rank] = -1
             dist.barrier()
             written = [index for index in range(4) if got[index] == -1]
-            assert written == ([1, 3] if rank % 2 else [rank])
+            assert written == [rank]
+        assert Ranks(dist.group.WORLD).hosts() == [0, 1, 2, 1]
         os.seteuid(0)
 
     def death(rank):

@@ -20,6 +20,6 @@ for src in (1, 2):
     dist.barrier()
     tensor[rank] = array[rank] = -1
     dist.barrier()
-    expected = [-1, -1, 2, 3] if rank < 2 else [0, 1, -1, -1]
+    expected = [-1 if index == rank else index for index in range(4)]
     assert tensor[:4].tolist() == array[:4].tolist() == expected
 dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytest
 import tensorhop
 import torch
 import torch.distributed as dist
@@ -29,15 +30,20 @@ def body(rank):
         got, array = broadcast((make(), np.arange(4)) if rank == src else None, src)
         assert array.tolist() == [0, 1, 2, 3]
         torch.testing.assert_close(got, make(), rtol=0, atol=0)
-        assert got["weight"].requires_grad and tensorhop.is_shared(got)
+        assert got["weight"].requires_grad and not tensorhop.is_shared(got)
         assert got["row"].data_ptr() == got["grid"][5].data_ptr()
 
-        torch.cuda.synchronize()
+        assert got["host"].add_(1).tolist() == [1, 2, 3, 4, 5]
+        if size == 1:
+            assert got["grid"].zero_().sum() == 0
+        else:
+            with pytest.raises(RuntimeError, match="invalid argument"):
+                got["row"].copy_(got["grid"][0])
         dist.barrier()
-        got["grid"][0, rank] = -1
-        torch.cuda.synchronize()
-        dist.barrier()
-        assert got["grid"][0, :size].tolist() == [-1] * size, "the GPU has several copies"
+        assert got["host"].tolist() == [1, 2, 3, 4, 5]
+        # The pool has this round's grid and perhaps the last one's, but not one for each rank.
+        pools = sum(heap.device_pool_bytes for heap in tensorhop.stats().heaps)
+        assert pools < (src + 2) * got["grid"].nbytes, "the GPU has several copies"
 
     with torch.cuda.stream(torch.cuda.Stream()):
         late = torch.zeros(1000, device="cuda")

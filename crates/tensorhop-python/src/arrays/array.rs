@@ -32,8 +32,9 @@ pub struct View {
 #[pymethods]
 impl View {
     /// `strides` count bytes. `device` is a CUDA index, -1 for the CPU, or None to ask the driver.
+    /// `stream` is None if the owner does not say which one it works on.
     #[new]
-    #[pyo3(signature = (owner, address, shape, strides, dtype, *, framework, device, stream = 0, read_only = false))]
+    #[pyo3(signature = (owner, address, shape, strides, dtype, *, framework, device, stream = Some(0), read_only = false))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         owner: Bound<'_, PyAny>,
@@ -43,7 +44,7 @@ impl View {
         dtype: (u8, u8, u16),
         framework: u8,
         device: Option<i64>,
-        stream: usize,
+        stream: Option<usize>,
         read_only: bool,
     ) -> PyResult<Self> {
         let call = Call::new(owner.py());
@@ -56,6 +57,7 @@ impl View {
             })?,
             None => call.check(Layout::contiguous(&shape, dtype.size()))?,
         };
+        let (is_named, stream) = (stream.is_some(), stream.unwrap_or(0));
         let (device, stream) = match device {
             Some(index) => {
                 (u32::try_from(index).map_or(Device::Cpu, Device::Cuda), Stream::of_primary(stream))
@@ -72,7 +74,7 @@ impl View {
             dtype,
             layout,
             device,
-            stream,
+            stream: if is_named { stream } else { stream.as_stand_in() },
             type_tag: TypeTag::new(framework, read_only),
             by_value: false,
         };
@@ -99,7 +101,8 @@ impl View {
     }
 
     /// From the result of `__dlpack__`, asked for on the default stream. The capsule is kept
-    /// unconsumed, so its own destructor releases the tensor.
+    /// unconsumed, so its own destructor releases the tensor. DLPack does not say which stream the
+    /// owner goes on with.
     #[staticmethod]
     fn from_dlpack(capsule: Bound<'_, PyCapsule>, framework: u8) -> PyResult<Self> {
         // SAFETY: a capsule of either name holds a valid tensor of that kind until it is consumed or
@@ -120,7 +123,11 @@ impl View {
                 dlpack::describe(&managed.as_ref().dl_tensor, TypeTag::new(framework, false))
             }
         };
-        Ok(Self { view: Call::new(capsule.py()).check(view)?, owner: capsule.into_any().unbind() })
+        let mut view = Call::new(capsule.py()).check(view)?;
+        if view.device != Device::Cpu {
+            view.stream = view.stream.as_stand_in();
+        }
+        Ok(Self { view, owner: capsule.into_any().unbind() })
     }
 }
 

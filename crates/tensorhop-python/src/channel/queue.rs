@@ -76,7 +76,10 @@ impl Queue {
     ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
         let inner = Channel::opened(this.as_super())?;
         let queue = kind!(inner, Queue);
-        let taken = call.run(|deadline| queue.take(max_items, deadline))?;
+        let taken = call.run(|deadline| match this.get().is_drop_in.load(Relaxed) {
+            true => queue.take_sent(max_items, deadline),
+            false => queue.take(max_items, deadline),
+        })?;
         let judge = |error: &PyErr| match () {
             // The message is not to blame for an exception in a wait, however often that comes.
             () if call.was_interrupted.get() => Failure::Interruption { tolerated: u8::MAX },

@@ -94,21 +94,10 @@ pub fn build_all<'py>(
     call: &Call<'py>,
     tensors: SmallVec<[Tensor; 1]>,
 ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 2]>> {
-    let mut to_copy_again = None;
-    for tensor in &tensors {
-        if let Handler::Exchange(exchange) = builder(call.py, tensor.parts().2.framework)? {
-            to_copy_again =
-                exchange.get().has_fixed_storages().then(|| (exchange, tensors.clone()));
-            break;
-        }
-    }
     let mut built = SmallVec::with_capacity(tensors.len());
     for tensor in tensors {
         let framework = tensor.parts().2.framework;
         built.push(build(call, tensor, framework)?);
-    }
-    if let Some((exchange, tensors)) = to_copy_again {
-        exchange.get().move_copies_to_own_memory(&tensors, &built)?;
     }
     Ok(built)
 }

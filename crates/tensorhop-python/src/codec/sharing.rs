@@ -58,18 +58,17 @@ fn describe<'py>(object: &Bound<'py, PyAny>) -> PyResult<Described<'py>> {
 }
 
 /// Shared copies of tensors, each of its original's framework, and pinned if that is. With `pinned`,
-/// their receivers pin them. With `wait`, CUDA copies are complete for every stream when this returns.
+/// their receivers pin them. CUDA copies are complete for every stream when this returns.
 ///
 /// Views whose owner is a torch storage need the `exchange`. The result is then empty if other code
 /// has moved or resized one meanwhile.
 #[pyfunction]
-#[pyo3(signature = (tensors, *, pinned = false, timeout = None, wait = true, exchange = None))]
+#[pyo3(signature = (tensors, *, pinned = false, timeout = None, exchange = None))]
 pub fn copies<'py>(
     py: Python<'py>,
     tensors: Vec<Bound<'py, PyAny>>,
     pinned: bool,
     timeout: Option<f64>,
-    wait: bool,
     exchange: Option<&Bound<'py, Exchange>>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let call = Call::timed(py, true, timeout)?;
@@ -83,11 +82,27 @@ pub fn copies<'py>(
     };
     let guard = Guard::new(&call, &views, &owners, exchange.map(Bound::get));
     guard
-        .copy_to_shared(pinning, wait)?
+        .copy_to_shared(pinning)?
         .into_iter()
         .zip(&views)
         .map(|(copy, view)| frameworks::build(&call, copy, view.type_tag.framework))
         .collect()
+}
+
+/// See `raw::private_views`.
+#[pyfunction]
+pub fn private_views<'py>(
+    py: Python<'py>,
+    tensors: Vec<Bound<'py, PyAny>>,
+    has_other_readers: bool,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let call = Call::new(py);
+    let (views, _owners): (Vec<_>, Vec<_>) =
+        tensors.iter().map(describe).collect::<PyResult<_>>()?;
+    let private = call.run(|deadline| raw::private_views(&views, has_other_readers, deadline))?;
+    let build =
+        |(tensor, view): (_, &raw::View)| frameworks::build(&call, tensor, view.type_tag.framework);
+    private.into_iter().zip(&views).map(build).collect()
 }
 
 /// Where a tensor lies after a copy.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tensorhop::raw::{self, Memory, TypeTag, dlpack};
@@ -12,11 +12,14 @@ use tensorhop::{DType, Device, Tensor};
 
 use super::access::Access;
 use super::notes;
-use super::storage::{Offsets, Storage};
+use super::storage::{Growth, Offsets, Resizing, Storage};
 use crate::arrays::array::{Array, Described};
 use crate::arrays::type_tags::note_built;
 use crate::runtime::cached::intern;
 use crate::runtime::call::Call;
+
+/// PyTorch's index of a device is a signed byte.
+const MAX_GPUS: usize = 128;
 
 /// The fast path for PyTorch.
 #[pyclass(frozen, module = "tensorhop._native")]
@@ -33,10 +36,11 @@ pub struct Exchange {
     byte_dtypes: [Py<PyAny>; 2],
     /// `torch.UntypedStorage`.
     storage_class: Py<PyType>,
+    resizing: Resizing,
     offsets: Option<Offsets>,
     moving_lock: Py<PyAny>,
-    /// PyTorch's own for the CPU and for CUDA, or 0 until that kind of device has been prepared.
-    allocators: [AtomicUsize; 2],
+    /// PyTorch's own for the CPU and then for each GPU, or 0 until that device has been prepared.
+    allocators: Box<[AtomicUsize]>,
     knows_pinning: AtomicBool,
 }
 
@@ -54,10 +58,11 @@ impl Exchange {
             trusts_objects: private.getattr("OBJECTS_KEEP_ALIVE")?.extract()?,
             byte_dtypes: [torch.getattr("int8")?.unbind(), torch.getattr("uint8")?.unbind()],
             storage_class: torch.getattr("UntypedStorage")?.cast_into()?.unbind(),
+            resizing: private.getattr("RESIZING")?.extract()?,
             offsets: private.getattr("OFFSETS")?.extract()?,
             moving_lock: adapter.getattr("moving")?.getattr("lock")?.unbind(),
             adapter: adapter.unbind(),
-            allocators: Default::default(),
+            allocators: (0..=MAX_GPUS).map(|_| 0.into()).collect(),
             knows_pinning: false.into(),
         })
     }
@@ -88,12 +93,11 @@ impl Exchange {
         Ok(())
     }
 
-    /// Lets `resize_` move a storage on a CUDA device, or with -1 the CPU, if the offsets are known.
+    /// Lets `resize_` move a storage on a CUDA device, or with -1 the CPU.
     fn make_resizable(&self, storage: &Bound<'_, PyAny>, device: i64) -> PyResult<()> {
         let device = u32::try_from(device).map_or(Device::Cpu, Device::Cuda);
         let allocator = self.allocator(storage.py(), device)?;
-        self.fields(storage).iter().for_each(|fields| fields.make_resizable(allocator));
-        Ok(())
+        self.growth(storage).map(|growth| growth.allow(allocator))
     }
 
     /// Whether a storage is shared as PyTorch means it: see `is_only_alias`.
@@ -141,14 +145,14 @@ impl Exchange {
         self.moving_lock.bind(py)
     }
 
-    /// PyTorch's allocator for a device. The first call makes PyTorch ready for its kind.
+    /// PyTorch's allocator for a device. The first call makes PyTorch ready for it.
     #[inline]
     pub fn allocator(&self, py: Python<'_>, device: Device) -> PyResult<usize> {
-        let known = &self.allocators[usize::from(device != Device::Cpu)];
+        let index = if let Device::Cuda(index) = device { index as usize + 1 } else { 0 };
+        let known = &self.allocators[index.min(MAX_GPUS)];
         if known.load(Relaxed) == 0 {
             let storage = self.adapter(py).call_method1("prepare", dlpack::device_code(device))?;
-            // Without the offsets nothing uses the allocator, and any value but 0 will do.
-            known.store(self.fields(&storage).map_or(1, |fields| fields.allocator()), Relaxed);
+            known.store(self.growth(&storage)?.allocator(), Relaxed);
         }
         Ok(known.load(Relaxed))
     }
@@ -159,6 +163,12 @@ impl Exchange {
         unsafe {
             pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), self.storage_class.as_ptr().cast()) != 0
         }
+    }
+
+    fn growth(&self, storage: &Bound<'_, PyAny>) -> PyResult<Growth> {
+        // SAFETY: it is a storage of this PyTorch.
+        let growth = self.is_storage(storage).then(|| unsafe { self.resizing.of(storage) });
+        growth.ok_or_else(|| PyTypeError::new_err("a torch.UntypedStorage is needed"))
     }
 
     /// The fields of a storage, if the offsets are known.
@@ -261,45 +271,12 @@ impl Exchange {
         let built = self.access.build(py, tensor)?;
         match self.offsets {
             // SAFETY: PyTorch has just made the tensor, on a storage.
-            Some(at) => unsafe { Storage::of(&built, at) }.make_resizable(allocator),
-            None => _ = self.adapter(py).call_method1(intern!(py, "guard_resizing"), (&built,))?,
-        }
-        Ok(built)
-    }
-
-    /// Whether its storages refuse to grow, and are left reaching into their neighbours if asked to.
-    #[inline]
-    pub fn has_fixed_storages(&self) -> bool {
-        self.offsets.is_none()
-    }
-
-    /// Moves a message's copies to PyTorch's own memory, where that changes nothing else about them:
-    /// `built` are its objects, which lie in `tensors`.
-    #[cold]
-    pub fn move_copies_to_own_memory(
-        &self,
-        tensors: &[Tensor],
-        built: &[Bound<'_, PyAny>],
-    ) -> PyResult<()> {
-        let mut ranges: Vec<_> = tensors.iter().map(|it| it.view().range()).zip(0..).collect();
-        ranges.sort_unstable_by_key(|(range, _)| range.start);
-        let mut reached = 0;
-        for (place, (range, index)) in ranges.iter().enumerate() {
-            let is_apart = reached <= range.start
-                && ranges.get(place + 1).is_none_or(|(next, _)| range.end <= next.start);
-            reached = reached.max(range.end);
-            let (tensor, built): (&Tensor, &Bound<'_, PyAny>) = (&tensors[*index], &built[*index]);
-            let (memory, _, type_tag, is_published) = tensor.parts();
-            let is_plain_copy = tensor.device() == Device::Cpu
-                && !(is_published || memory.is_shared() || memory.is_pinned());
-            if type_tag.framework == self.framework
-                && is_plain_copy
-                && (is_apart || range.is_empty())
-            {
-                self.adapter(built.py()).call_method1("to_own_memory", (built,))?;
+            Some(at) => unsafe { Storage::of(&built, at) }.growth().allow(allocator),
+            None => {
+                self.growth(&built.call_method0(intern!(py, "untyped_storage"))?)?.allow(allocator)
             }
         }
-        Ok(())
+        Ok(built)
     }
 
     /// As in PyTorch, all the tensors on one shared memory have one storage, which covers it.

@@ -64,15 +64,11 @@ impl<'a, 'py> Guard<'a, 'py> {
 
     /// Shared copies of the views: see `raw::copies`. There are none if a view was out of date.
     #[inline]
-    pub fn copy_to_shared(
-        self,
-        pinning: impl Fn(usize) -> Pinning,
-        wait: bool,
-    ) -> PyResult<Vec<Tensor>> {
+    pub fn copy_to_shared(self, pinning: impl Fn(usize) -> Pinning) -> PyResult<Vec<Tensor>> {
         let (views, mut timeout) = (self.views, self.call.timeout);
         // SAFETY: the sources are this guard, which keeps the views readable.
         let copies = self.run(&mut timeout, |sources, deadline| unsafe {
-            raw::copies(views, pinning, wait, sources, deadline)
+            raw::copies(views, pinning, sources, deadline)
         })?;
         Ok(copies.unwrap_or_default())
     }
@@ -124,7 +120,9 @@ impl Sources for Guard<'_, '_> {
 
     fn keep(&self) -> Keepalive {
         let sources = self.views.iter().zip(self.owners);
-        let on_device = sources.filter(|(view, _)| view.device != Device::Cpu);
+        // JAX would refuse to donate an array whose export is kept.
+        let may_be_queued = |view: &View| view.device != Device::Cpu && !view.stream.is_stand_in();
+        let on_device = sources.filter(|(view, _)| may_be_queued(view));
         Box::new(Reading::new(on_device.map(|(_, owner)| owner)))
     }
 }

@@ -1,7 +1,7 @@
 //! All that the binding knows of PyTorch.
 
 mod access;
-pub mod capture;
+pub mod cuda;
 pub mod exchange;
 pub mod guard;
 mod moving;

@@ -150,7 +150,7 @@ impl<'py> Mover<'_, 'py> {
             let owners: SmallVec<[_; 2]> =
                 on_host.iter().map(|(one, _)| storages[one.index].clone()).collect();
             let guard = Guard::new(call, &wholes, &owners, Some(self.exchange));
-            let copies = guard.copy_to_shared(pinning, false)?;
+            let copies = guard.copy_to_shared(pinning)?;
             for (((one, allocator), whole), copy) in on_host.into_iter().zip(&wholes).zip(copies) {
                 if let Some(data) = self.install(one, whole, &copy, allocator) {
                     old_memory.push(Left { range: whole.range(), _data: data });

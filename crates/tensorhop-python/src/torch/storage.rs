@@ -1,8 +1,8 @@
 //! The few fields of PyTorch's C++ objects that the fast paths touch.
 //!
-//! No other code writes them. `tensorhop._torch.private` gives their offsets only for the versions of
-//! PyTorch that the tests run on, and only after checking each on live objects. Without them
-//! PyTorch's own, slower calls do the same work.
+//! No other code writes them. `tensorhop._torch.private` gives their offsets only after trying each on
+//! live objects. Every PyTorch that is served has those for [`Resizing`]. The others are used only on
+//! the versions that the tests run on, and elsewhere PyTorch's own, slower calls do the same work.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -11,21 +11,67 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use tensorhop::raw::Memory;
 
+/// The offsets, in bytes, of what lets a storage grow.
+#[derive(FromPyObject, Clone, Copy)]
+pub struct Resizing {
+    /// Of the `StorageImpl` pointer in a Python storage.
+    storage_object: usize,
+    /// In a `StorageImpl`.
+    resizable: usize,
+    allocator: usize,
+}
+
 /// In bytes.
 #[derive(FromPyObject, Clone, Copy)]
 pub struct Offsets {
+    resizing: Resizing,
     /// Of the `TensorImpl` pointer in a Python tensor, and of the `StorageImpl` pointer in that.
     tensor: usize,
     storage: usize,
-    /// Of the `StorageImpl` pointer in a Python storage.
-    storage_object: usize,
     /// Of the count of references, in either.
     references: usize,
     /// In a `StorageImpl`.
     data: usize,
     size: usize,
-    resizable: usize,
-    allocator: usize,
+}
+
+/// A storage's fields for resizing. This must not be kept across anything that lets Python run.
+#[derive(Clone, Copy)]
+pub struct Growth {
+    resizable: *mut bool,
+    allocator: *mut usize,
+}
+
+impl Resizing {
+    fn at(self, storage: usize) -> Growth {
+        Growth {
+            resizable: (storage + self.resizable) as _,
+            allocator: (storage + self.allocator) as _,
+        }
+    }
+
+    /// # Safety
+    /// `storage` must be a `torch.UntypedStorage`, of the PyTorch that this was measured on.
+    pub unsafe fn of(self, storage: &Bound<'_, PyAny>) -> Growth {
+        self.at(Storage::read(storage.as_ptr() as usize, self.storage_object))
+    }
+}
+
+impl Growth {
+    /// The address of the allocator that `resize_` would use, or 0.
+    pub fn allocator(self) -> usize {
+        Storage::read(self.allocator as usize, 0)
+    }
+
+    /// Lets `resize_` and `out=` move the storage to `allocator`'s memory. When they fail on a fixed
+    /// storage, PyTorch leaves the tensor with its new shape, reaching into its neighbours.
+    pub fn allow(self, allocator: usize) {
+        // SAFETY: these fields have these types.
+        unsafe {
+            *self.allocator = allocator;
+            *self.resizable = true;
+        }
+    }
 }
 
 /// The first three words of a `c10::DataPtr`: memory, and how to free it.
@@ -66,7 +112,7 @@ impl Storage {
     /// # Safety
     /// `storage` must be a `torch.UntypedStorage`, of the PyTorch that `at` was measured on.
     pub unsafe fn new(storage: &Bound<'_, PyAny>, at: Offsets) -> Self {
-        Self { at, storage: Self::read(storage.as_ptr() as usize, at.storage_object) }
+        Self { at, storage: Self::read(storage.as_ptr() as usize, at.resizing.storage_object) }
     }
 
     /// # Safety
@@ -94,17 +140,8 @@ impl Storage {
         (self.storage + self.at.data) as *mut Data
     }
 
-    fn resizable_field(&self) -> *mut bool {
-        (self.storage + self.at.resizable) as *mut bool
-    }
-
-    fn allocator_field(&self) -> *mut usize {
-        (self.storage + self.at.allocator) as *mut usize
-    }
-
-    /// The address of the allocator that `resize_` would use, or 0.
-    pub fn allocator(&self) -> usize {
-        Self::read(self.storage, self.at.allocator)
+    pub fn growth(&self) -> Growth {
+        self.at.resizing.at(self.storage)
     }
 
     /// The address and size of its memory, if that comes straight from `allocator` and has never
@@ -112,8 +149,8 @@ impl Storage {
     pub fn plain_memory(&self, allocator: usize) -> Option<(usize, i64)> {
         let [address, _, context] = Self::read::<[usize; 3]>(self.storage, self.at.data);
         let is_plain = address == context
-            && Self::read::<u8>(self.storage, self.at.resizable) != 0
-            && self.allocator() == allocator;
+            && Self::read::<u8>(self.storage, self.at.resizing.resizable) != 0
+            && self.growth().allocator() == allocator;
         Some((address, Self::read(self.storage, self.at.size)))
             .filter(|&(_, size)| is_plain && size > 0)
     }
@@ -136,16 +173,6 @@ impl Storage {
         is_user
             && from_cpp(Self::read(tensor.as_ptr() as usize, self.at.tensor)) == 0
             && from_cpp(self.storage) == 1
-    }
-
-    /// Lets `resize_` move the storage to `allocator`'s memory. When it fails on a fixed storage,
-    /// PyTorch leaves the tensor with its new shape, reaching into its neighbours.
-    pub fn make_resizable(&self, allocator: usize) {
-        // SAFETY: these fields have these types.
-        unsafe {
-            *self.allocator_field() = allocator;
-            *self.resizable_field() = true;
-        }
     }
 
     /// Puts the storage on `memory`, which is of its size and device, and returns what it had.
@@ -172,7 +199,7 @@ pub unsafe fn swap_memory(first: &Bound<'_, PyAny>, second: &Bound<'_, PyAny>, o
     // SAFETY: these fields have these types, and the storages are alive.
     unsafe {
         std::ptr::swap(first.data_field(), second.data_field());
-        std::ptr::swap(first.resizable_field(), second.resizable_field());
-        std::ptr::swap(first.allocator_field(), second.allocator_field());
+        std::ptr::swap(first.growth().resizable, second.growth().resizable);
+        std::ptr::swap(first.growth().allocator, second.growth().allocator);
     }
 }

@@ -3,19 +3,20 @@
 //! A device chunk's descriptor is parked with the heap, and keeps the memory alive while any block
 //! in it is held. A pinned chunk is a block of the heap, so that it is registered once and is never
 //! punched while registered. Every process maps a chunk once, and keeps the mapping until it has been
-//! idle for a while.
+//! idle for a while. Values that have many readers are seen through a second, read-only mapping.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::capture;
 use super::device::{self, Gpu};
-use super::idle::{self, Occasion};
-use super::lease::{Lease, Place};
-use super::mapping::{DeviceMapping, Registration};
-use super::{capture, start_upkeep};
+use super::idle::{self, IfBusy};
+use super::lease::{Lease, MemorySpace};
+use super::mapping::{DeviceMapping, Protection, Registration};
+use super::trigger::Trigger;
 use crate::deadline::{Deadline, SLICE};
 use crate::error::{Error, Result};
 use crate::heap::kind::Kind;
@@ -67,7 +68,7 @@ pub(crate) fn pin_hint(lease: &Lease) -> &PinHint {
 type Registered = (Registration, Option<Mapping>);
 
 enum Access {
-    Device { _mapping: DeviceMapping },
+    Device(DeviceMapping),
     Pinned { offset: u64, registration: OnceLock<Option<Registered>>, registering: Mutex<()> },
 }
 
@@ -85,7 +86,7 @@ pub(super) enum Class {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Purpose {
-    pub(super) place: Place,
+    pub(super) space: MemorySpace,
     pub(super) class: Class,
 }
 
@@ -109,19 +110,18 @@ pub(super) struct Chunk {
     seen_idle: AtomicU64,
 }
 
-/// By heap and block.
-type Chunks = BTreeMap<(u64, u32), Arc<Chunk>>;
+/// By heap, protection and block.
+type Chunks = BTreeMap<(u64, Protection, u32), Arc<Chunk>>;
 
 static CHUNKS: PerProcess<Mutex<Chunks>> = PerProcess::new();
 
 impl Chunk {
     fn new(hold: Hold, len: u64, mapping: Option<DeviceMapping>) -> Result<Arc<Self>> {
-        let (place, address, access) = match mapping {
-            Some(mapping) => (
-                Place::Device(mapping.gpu.index),
-                mapping.address,
-                Access::Device { _mapping: mapping },
-            ),
+        let protection = mapping.as_ref().map_or(Protection::ReadWrite, |it| it.protection);
+        let (space, address, access) = match mapping {
+            Some(mapping) => {
+                (MemorySpace::Device(mapping.gpu.index), mapping.address, Access::Device(mapping))
+            }
             None => {
                 let offset =
                     (hold.offset() + size_of::<ChunkBody>() as u64).next_multiple_of(page_size());
@@ -130,14 +130,14 @@ impl Chunk {
                 }
                 let address = hold.address()? + (offset - hold.offset()) as usize;
                 let (registration, registering) = Default::default();
-                (Place::Pinned, address, Access::Pinned { offset, registration, registering })
+                (MemorySpace::Pinned, address, Access::Pinned { offset, registration, registering })
             }
         };
         hold.keep_from_children();
-        start_upkeep();
         let class = hold.body::<ChunkBody>(Kind::CHUNK)?.class();
-        let (purpose, used_at) = (Purpose { place, class }, sys::millis().into());
-        let (key, (is_own, seen_idle)) = ((hold.heap().id(), hold.index()), Default::default());
+        let (purpose, used_at) = (Purpose { space, class }, sys::millis().into());
+        let key = (hold.heap().id(), protection, hold.index());
+        let (is_own, seen_idle) = Default::default();
         let fresh =
             Arc::new(Self { access, hold, purpose, address, len, is_own, used_at, seen_idle });
         // Another thread may have mapped it meanwhile. `fresh` is then dropped outside the lock.
@@ -145,8 +145,8 @@ impl Chunk {
         Ok(known)
     }
 
-    fn known(heap: &Heap, index: u32) -> Option<Arc<Self>> {
-        sys::lock(CHUNKS.get()).get(&(heap.id(), index)).cloned()
+    fn known(heap: &Heap, protection: Protection, index: u32) -> Option<Arc<Self>> {
+        sys::lock(CHUNKS.get()).get(&(heap.id(), protection, index)).cloned()
     }
 
     fn own(self: Arc<Self>) -> Arc<Self> {
@@ -190,13 +190,16 @@ impl Chunk {
         if hold.offset().saturating_add(hold.size()) > self.len {
             return Err(Error::Corrupt("a block lies outside its chunk"));
         }
+        if let Access::Device(mapping) = &self.access {
+            mapping.grant_peers()?;
+        }
         self.note_use(sys::millis());
         let extent = (self.address + hold.offset() as usize, hold.size());
-        Ok(Lease::new(hold, self.clone(), self.purpose.place, extent))
+        Ok(Lease::new(hold, self.clone(), self.purpose.space, extent))
     }
 
     fn is_registered(&self) -> bool {
-        self.pinned_at().is_some()
+        self.registered().is_some()
     }
 }
 
@@ -255,7 +258,8 @@ impl Chunk {
 /// Those that this process allocates in.
 pub(super) fn own(heap: &Heap, purpose: Purpose) -> Vec<Arc<Chunk>> {
     let chunks = sys::lock(CHUNKS.get());
-    let of_heap = chunks.range((heap.id(), 0)..=(heap.id(), u32::MAX)).map(|(_, chunk)| chunk);
+    let key = |index| (heap.id(), Protection::ReadWrite, index);
+    let of_heap = chunks.range(key(0)..=key(u32::MAX)).map(|(_, chunk)| chunk);
     of_heap
         .filter(|chunk| chunk.purpose == purpose && chunk.is_own.load(Relaxed))
         .cloned()
@@ -272,7 +276,8 @@ pub(super) fn adopt(
     for id in heap.listed_chunks(size) {
         let body = heap.block(id.index()).and_then(|block| heap.body::<ChunkBody>(block));
         if body.is_ok_and(|body| body.class() == purpose.class)
-            && !Chunk::known(heap, id.index()).is_some_and(|chunk| chunk.is_own.load(Relaxed))
+            && !Chunk::known(heap, Protection::ReadWrite, id.index())
+                .is_some_and(|chunk| chunk.is_own.load(Relaxed))
             && let Some(hold) = heap.hold_by_id(id, deadline)?
             && hold.block().view::<DeviceMemory>().bytes.get() == 0
         {
@@ -286,10 +291,11 @@ pub(super) fn adopt(
     Ok(None)
 }
 
-/// Maps the chunk that a received block lies in, unless it is mapped already.
-pub(crate) fn open(hold: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
+/// Maps the chunk that a received block lies in, unless it is mapped already. The `protection` is for
+/// device memory.
+pub(crate) fn open(hold: Hold, protection: Protection, deadline: &Deadline<'_>) -> Result<Lease> {
     let index = hold.block().chunk.get();
-    if let Some(chunk) = Chunk::known(hold.heap(), index) {
+    if let Some(chunk) = Chunk::known(hold.heap(), protection, index) {
         return chunk.lease(hold);
     }
     let heap = hold.heap().clone();
@@ -299,23 +305,54 @@ pub(crate) fn open(hold: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
     let mut mapping = None;
     if chunk.block().view::<DeviceMemory>().bytes.get() != 0 {
         let gpu = deadline.detach(|| Gpu::with_uuid(uuid))?;
-        let fd = heap.fetch(chunk.id(), deadline)?.pop();
-        let fd = fd.ok_or(Error::Corrupt("a chunk has no descriptor"))?;
+        let fd = descriptor(&chunk, deadline)?;
         heap.mark_cuda_user();
-        mapping = Some(deadline.detach(|| DeviceMapping::import(gpu, fd.as_fd(), len as usize))?);
+        mapping = Some(deadline.detach(|| {
+            let mut mapping = DeviceMapping::reserve(gpu, len as usize, protection)?;
+            mapping.import(fd.as_fd(), len as usize).map(|()| mapping)
+        })?);
     }
     Chunk::new(chunk, len, mapping)?.lease(hold)
 }
 
+fn descriptor(chunk: &Hold, deadline: &Deadline<'_>) -> Result<OwnedFd> {
+    let fd = chunk.heap().fetch(chunk.id(), deadline)?.pop();
+    fd.ok_or(Error::Corrupt("a chunk has no descriptor"))
+}
+
+/// The device chunk that is mapped at `address` with this protection.
+pub(super) fn at(address: usize, protection: Protection) -> Option<Arc<Chunk>> {
+    let chunks = sys::lock(CHUNKS.get());
+    let found = chunks.iter().find(|(key, chunk)| {
+        key.1 == protection
+            && chunk.purpose.space != MemorySpace::Pinned
+            && (address.wrapping_sub(chunk.address) as u64) < chunk.len
+    });
+    found.map(|(_, chunk)| chunk.clone())
+}
+
+/// Whether `address` is in a value that has many readers, and so is mapped read-only.
+pub fn is_read_only(address: usize) -> bool {
+    at(address, Protection::ReadOnly).is_some()
+}
+
 fn chunk_of(lease: &Lease) -> Option<Arc<Chunk>> {
-    Chunk::known(lease.hold().heap(), lease.hold().block().chunk.get())
+    Chunk::known(lease.hold().heap(), Protection::ReadWrite, lease.hold().block().chunk.get())
 }
 
 impl Chunk {
+    pub(super) fn descriptor(&self, deadline: &Deadline<'_>) -> Result<OwnedFd> {
+        descriptor(&self.hold, deadline)
+    }
+
+    fn registered(&self) -> Option<&Registered> {
+        let Access::Pinned { registration, .. } = &self.access else { return None };
+        registration.get()?.as_ref()
+    }
+
     /// Where this process has it pinned.
     fn pinned_at(&self) -> Option<usize> {
-        let Access::Pinned { registration, .. } = &self.access else { return None };
-        let (_, second) = registration.get()?.as_ref()?;
+        let (_, second) = self.registered().filter(|it| !it.0.has_lapsed())?;
         Some(second.as_ref().map_or(self.address, Mapping::address))
     }
 
@@ -324,12 +361,19 @@ impl Chunk {
         let Access::Pinned { offset, registration, registering } = &self.access else {
             return Ok(());
         };
-        if registration.get().is_some() {
+        let lapsed = || self.registered().filter(|it| it.0.has_lapsed());
+        if registration.get().is_some() && lapsed().is_none() {
             return Ok(());
         }
         let (heap, pages) = (self.hold.heap(), *offset..offset + self.len);
         deadline.detach(|| {
             let _alone = sys::lock(registering);
+            if let Some((registration, second)) = lapsed() {
+                return match second {
+                    Some(second) => registration.renew(second, 0..self.len),
+                    None => registration.renew(&heap.mapping, pages),
+                };
+            }
             if registration.get().is_none() {
                 let is_apart = self.purpose.class == Class::Batches;
                 let second = is_apart.then(|| heap.map_again(pages.clone())).transpose()?;
@@ -367,7 +411,7 @@ pub(crate) fn pinned_twin(lease: &Lease, deadline: &Deadline<'_>) -> Option<Leas
     Some(Lease::new(
         hold,
         chunk,
-        Place::Pinned,
+        MemorySpace::Pinned,
         (start + lease.hold().offset() as usize, lease.len),
     ))
 }
@@ -380,19 +424,19 @@ pub(crate) fn pin_if_cuda_is_in_use(lease: &Lease, deadline: &Deadline<'_>) {
 }
 
 impl Chunk {
-    fn may_go(self: &Arc<Self>, occasion: Occasion, now: u64, watched: u64) -> bool {
+    fn may_go(self: &Arc<Self>, trigger: Trigger, now: u64, watched: u64) -> bool {
         // A registered chunk's blocks may be on their way here, behind a slow consumer.
         let expects_more = self.is_own.load(Relaxed) || self.is_registered();
         if Arc::strong_count(self) > 1 || expects_more && self.free() != self.len {
             self.note_use(now);
             return false;
         }
-        let idle = match occasion {
-            Occasion::Shortage => return true,
-            Occasion::Janitor if self.is_registered() => return false,
+        let idle = match trigger {
+            Trigger::Shortage => return true,
+            Trigger::Janitor if self.is_registered() => return false,
             // After a pause, as between two epochs, a registered chunk is about to be needed again.
             // So the time in which the program made no call does not count.
-            Occasion::Wait if self.is_registered() => {
+            Trigger::Wait if self.is_registered() => {
                 self.seen_idle.fetch_add(watched, Relaxed) + watched
             }
             _ => now.saturating_sub(self.used_at.load(Relaxed)),
@@ -402,15 +446,15 @@ impl Chunk {
 }
 
 /// Lets go of the chunks that have not been used for a while. Says whether any is left.
-pub(super) fn shed(occasion: Occasion) -> bool {
+pub(super) fn shed(trigger: Trigger) -> bool {
     static WAITED_AT: AtomicU64 = AtomicU64::new(0);
     let Some(_no_capture) = capture::exclude() else { return true };
     let (now, mut chunks) = (sys::millis(), sys::lock(CHUNKS.get()));
     let since_last =
         || now.saturating_sub(WAITED_AT.swap(now, Relaxed)).min(SLICE.as_millis() as u64);
-    let watched = if occasion == Occasion::Wait { since_last() } else { 0 };
+    let watched = if trigger == Trigger::Wait { since_last() } else { 0 };
     let (mut shed, mut registered) = (Vec::new(), Vec::new());
-    chunks.retain(|&key, chunk| match chunk.may_go(occasion, now, watched) {
+    chunks.retain(|&key, chunk| match chunk.may_go(trigger, now, watched) {
         true if chunk.is_registered() => {
             registered.push((key, !chunk.hold.heap().can_spare(0)));
             true
@@ -423,9 +467,11 @@ pub(super) fn shed(occasion: Occasion) -> bool {
     drop(chunks);
     drop(shed);
     for (key, is_needed) in registered {
-        if let Some(_permit) = idle::permit(if is_needed { Occasion::Shortage } else { occasion }) {
+        if let Some(_permit) =
+            idle::permit(if is_needed { IfBusy::Wait } else { trigger.if_busy() })
+        {
             let mut chunks = sys::lock(CHUNKS.get());
-            let is_due = chunks.get(&key).is_some_and(|chunk| chunk.may_go(occasion, now, 0));
+            let is_due = chunks.get(&key).is_some_and(|chunk| chunk.may_go(trigger, now, 0));
             let gone = is_due.then(|| chunks.remove(&key));
             drop(chunks);
             drop(gone);

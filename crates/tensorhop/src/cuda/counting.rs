@@ -16,7 +16,8 @@ const LONGEST_INIT: Duration = Duration::from_secs(60);
 /// A child's answer, and the value of `CUDA_VISIBLE_DEVICES` that it was for.
 static ANSWER: Guarded<Option<(Option<OsString>, u8)>> = Guarded::new(None);
 
-/// Where NVML is missing, as in a container without the `utility` capability, a child asks the driver.
+/// Where NVML cannot tell, or is missing as in a container without the `utility` capability, a child
+/// asks the driver.
 fn count_in_a_child() -> Option<u8> {
     let selection = std::env::var_os("CUDA_VISIBLE_DEVICES");
     if let Some((_, count)) = ANSWER.lock().as_ref().filter(|known| known.0 == selection) {

@@ -4,9 +4,11 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::driver::{self, Handle, NO_DEVICE, NOT_INITIALIZED, Uuid, call, status};
+use super::driver::{
+    self, DESTROYED, Handle, NO_DEVICE, NOT_INITIALIZED, Uuid, attempt, call, status,
+};
 use super::guard;
 use crate::error::{Error, Result};
 use crate::sys::fork::Gate;
@@ -15,8 +17,32 @@ pub(crate) struct Gpu {
     pub(crate) index: u32,
     pub(super) handle: c_int,
     pub(crate) uuid: Uuid,
-    /// The primary context once it has been retained, which it then stays.
+    /// The primary context's handle once it has been retained. A reset does not change it.
     primary: AtomicUsize,
+    /// The id that it had when last asked.
+    context_id: AtomicU64,
+}
+
+/// A primary context from its creation until `cudaDeviceReset`, which any library may call.
+///
+/// A reset destroys the context's allocations, events, kernels, opened loans and registrations of host
+/// memory, and the driver may crash if given one afterwards. So each is kept with its context.
+/// Memory from `cuMemMap` belongs to none, and survives.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    pub(super) gpu: &'static Gpu,
+    pub(super) id: u64,
+}
+
+impl Context {
+    pub(super) fn is_alive(self) -> bool {
+        self.gpu.context_id() == Some(self.id)
+    }
+
+    /// `None` after its reset, or if it cannot be made current.
+    pub(super) fn enter(self) -> Option<Current> {
+        self.is_alive().then(|| Current::enter(self.gpu.primary.load(Relaxed)).ok()).flatten()
+    }
 }
 
 static GPUS: OnceLock<Vec<Gpu>> = OnceLock::new();
@@ -43,7 +69,8 @@ pub(super) fn gpus() -> Result<&'static [Gpu]> {
             let (mut handle, mut uuid) = (0, [0; 16]);
             call!(cuDeviceGet(&mut handle, index))?;
             call!(cuDeviceGetUuid_v2(&mut uuid, handle))?;
-            Ok(Gpu { index: index as u32, handle, uuid, primary: AtomicUsize::new(0) })
+            let (primary, context_id) = Default::default();
+            Ok(Gpu { index: index as u32, handle, uuid, primary, context_id })
         });
         let gpus = gpus.collect::<Result<_>>()?;
         let _gate = Gate::enter();
@@ -88,15 +115,36 @@ impl Gpu {
         })
     }
 
-    /// Makes the primary context if there is none yet.
-    pub(super) fn primary(&self) -> Result<Handle> {
-        let mut context = self.primary.load(Relaxed);
-        if context == 0 {
-            // SAFETY: the driver writes one handle.
-            unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle))? };
-            self.primary.store(context, Relaxed);
+    /// `None` if tensorhop has not retained a primary context, or that has been reset.
+    fn context_id(&self) -> Option<u64> {
+        let (context, mut id) = (Some(self.primary.load(Relaxed)).filter(|&it| it != 0)?, 0);
+        // SAFETY: the handle is the driver's own, and it writes one integer.
+        match unsafe { status!(cuCtxGetId(context, &mut id)) } {
+            Ok(0) => {
+                self.context_id.store(id, Relaxed);
+                Some(id)
+            }
+            Ok(status) if DESTROYED.contains(&status) => None,
+            // A context whose kernel has failed still exists.
+            _ => Some(self.context_id.load(Relaxed)),
         }
-        Ok(context)
+    }
+
+    /// Makes the primary context if there is none now.
+    pub(super) fn context(&'static self) -> Result<Context> {
+        if let Some(id) = self.context_id() {
+            return Ok(Context { gpu: self, id });
+        }
+        let mut handle = 0;
+        // SAFETY: the driver writes one handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, self.handle))? };
+        self.primary.store(handle, Relaxed);
+        Ok(Context { gpu: self, id: self.context_id().unwrap_or_default() })
+    }
+
+    /// That context's handle.
+    pub(super) fn primary(&'static self) -> Result<Handle> {
+        self.context().map(|_| self.primary.load(Relaxed))
     }
 
     /// Whether any library in this process has a primary context here.
@@ -108,8 +156,17 @@ impl Gpu {
         known.is_ok() && active != 0
     }
 
-    pub(super) fn enter(&self) -> Result<Current> {
+    pub(super) fn enter(&'static self) -> Result<Current> {
         Current::enter(self.primary()?)
+    }
+
+    /// Whether its kernels can be given access to the memory of `owner`.
+    pub(super) fn can_reach(&self, owner: &Self) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: the driver writes one integer.
+        let knows =
+            unsafe { attempt!(cuDeviceCanAccessPeer(&mut can, self.handle, owner.handle))? };
+        Ok(knows && can != 0)
     }
 
     /// All of its memory, if the driver says.
@@ -120,7 +177,7 @@ impl Gpu {
     }
 
     /// Whether a kernel has failed so that the primary context will run nothing more.
-    pub(super) fn has_failed(&self) -> bool {
+    pub(super) fn has_failed(&'static self) -> bool {
         const THIS_THREADS_STREAM: Handle = 2;
         // SAFETY: every context has that stream.
         let ask = |_current| unsafe { status!(cuStreamQuery(THIS_THREADS_STREAM)) };
@@ -191,7 +248,10 @@ pub(super) fn synchronise_foreign_context() -> Result<()> {
         return Ok(());
     }
     // SAFETY: takes no arguments.
-    unsafe { call!(cuCtxSynchronize()) }
+    match unsafe { status!(cuCtxSynchronize())? } {
+        status if DESTROYED.contains(&status) => Ok(()),
+        status => driver::check_status("cuCtxSynchronize", status),
+    }
 }
 
 /// The index of the calling thread's current device; 0 if it has chosen none.
@@ -213,6 +273,11 @@ pub fn set_device(index: u32) -> Result<()> {
     unsafe { call!(cuCtxSetCurrent(context)) }
 }
 
+/// The devices on which any library has a primary context. Only those can have work.
+pub(super) fn active() -> Result<Vec<&'static Gpu>> {
+    Ok(gpus()?.iter().filter(|gpu| gpu.is_active()).collect())
+}
+
 /// Whether any library has a primary context that this process can use. Asking initialises nothing.
 pub(super) fn has_context() -> bool {
     guard::is_usable_by_now() && gpus().is_ok_and(|gpus| gpus.iter().any(Gpu::is_active))
@@ -226,7 +291,7 @@ pub(super) fn is_in_use() -> bool {
 
 /// Waits for all the work of every primary context that exists. One that has failed has none.
 pub(super) fn synchronise_all() {
-    for gpu in gpus().into_iter().flatten().filter(|gpu| gpu.is_active()) {
+    for gpu in active().into_iter().flatten() {
         // SAFETY: takes no arguments.
         let _ = gpu.enter().and_then(|_current| unsafe { call!(cuCtxSynchronize()) });
     }

@@ -6,14 +6,17 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::guard;
 pub(super) use super::guard::NOT_INITIALIZED;
-use super::guard::{self, LIBRARY};
 use crate::error::{Error, Result};
 use crate::sys::fork::Gate;
+use crate::sys::pinned::CUDA_DRIVER;
 
 pub(super) const INVALID_VALUE: c_uint = 1;
 const OUT_OF_MEMORY: c_uint = 2;
 pub(super) const NO_DEVICE: c_uint = 100;
+/// What a context answers after it was reset: INVALID_CONTEXT or CONTEXT_IS_DESTROYED.
+pub(super) const DESTROYED: [c_uint; 2] = [201, 709];
 pub(super) const NOT_READY: c_uint = 600;
 /// The errors after which a context runs nothing more: damaged memory or links (214 to 226), a
 /// kernel's faults (700 to 721), its end by an MPS server (810), and another device's failure (911).
@@ -69,8 +72,8 @@ impl Properties {
 }
 
 impl Access {
-    pub(super) fn read_write(device: c_int) -> Self {
-        Self { location: Location { kind: 1, id: device }, flags: 3 }
+    pub(super) fn new(device: c_int, flags: c_uint) -> Self {
+        Self { location: Location { kind: 1, id: device }, flags }
     }
 }
 
@@ -125,6 +128,7 @@ table! {
     cuDeviceGetUuid_v2(*mut Uuid, c_int);
     cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
+    cuDeviceGetMemPool(*mut Handle, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuCtxGetCurrent(*mut Handle);
@@ -132,6 +136,7 @@ table! {
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxGetDevice(*mut c_int);
+    cuCtxGetId(Handle, *mut u64);
     cuCtxSynchronize();
     cuCtxRecordEvent(Handle, Handle);
     cuEventCreate(*mut Handle, c_uint);
@@ -157,6 +162,7 @@ table! {
     cuMemHostGetDevicePointer_v2(*mut usize, usize, c_uint);
     cuMemGetAllocationGranularity(*mut usize, *const Properties, c_uint);
     cuMemCreate(*mut u64, usize, *const Properties, u64);
+    cuMemRetainAllocationHandle(*mut u64, usize);
     cuMemRelease(u64);
     cuMemExportToShareableHandle(*mut c_int, u64, c_uint, u64);
     cuMemImportFromShareableHandle(*mut u64, usize, c_uint);
@@ -178,12 +184,12 @@ pub(super) fn driver() -> Result<&'static Driver> {
     let loaded = DRIVER.get().unwrap_or_else(|| {
         let _gate = Gate::enter();
         // SAFETY: loading the driver initialises nothing but the library itself.
-        let load = || unsafe { Library::new(LIBRARY) }.map(resolve).map_err(|e| e.to_string());
+        let load = || unsafe { Library::new(CUDA_DRIVER) }.map(resolve).map_err(|e| e.to_string());
         DRIVER.get_or_init(load)
     });
     loaded.as_ref().map_err(|why| {
         Error::Cuda(format!(
-            "CUDA is not available, because the NVIDIA driver ({LIBRARY}) could not be loaded: \
+            "CUDA is not available, because the NVIDIA driver ({CUDA_DRIVER}) could not be loaded: \
              {why}. Install the driver, give the container a GPU, or use CPU tensors."
         ))
     })
@@ -214,7 +220,8 @@ pub(super) fn check_status(function: &str, status: c_uint) -> Result<()> {
                 NOT_SUPPORTED => "This GPU or platform lacks it: send CPU tensors.",
                 _ if CAPTURE_ERRORS.contains(&status) => "Make this call outside a graph capture.",
                 _ if FATAL.contains(&status) => {
-                    "The GPU or a kernel has failed: restart this process."
+                    "The GPU or a kernel has failed, as one does that writes to a value of a Store \
+                     or a Latest: restart this process."
                 }
                 _ => "`tensorhop doctor` checks the driver.",
             };

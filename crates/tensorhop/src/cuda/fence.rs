@@ -14,12 +14,12 @@ use std::sync::{Arc, Mutex};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::device::{Gpu, gpus};
+use super::device::{Context, Gpu};
 use super::driver::{attempt, call};
-use super::idle::{self, Occasion};
 use super::mapping::Registration;
 use super::stream::Stream;
-use super::{Keepalive, capture, start_upkeep};
+use super::trigger::Trigger;
+use super::{Keepalive, capture, idle};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::Kind;
@@ -62,15 +62,17 @@ impl Fence {
     }
 }
 
+/// The words for the streams of one device.
 struct Page {
     // Declared first, so that it is undone before the hold goes.
     registration: Option<Registration>,
     hold: Hold,
+    context: Context,
     start: u64,
     /// The last value promised for each word.
     promised: Vec<u64>,
-    /// The device that is to write each, if through its primary context.
-    writers: Vec<Option<u32>>,
+    /// Whether each is to be written by a library's own context, and not by `context`.
+    is_foreign: Vec<bool>,
     next: usize,
     used_at: u64,
 }
@@ -92,22 +94,22 @@ struct Fences {
 static FENCES: PerProcess<Mutex<Fences>> = PerProcess::new();
 
 impl Page {
-    fn new(heap: &Arc<Heap>, device: u32, deadline: &Deadline<'_>) -> Result<Self> {
+    fn new(heap: &Arc<Heap>, gpu: &'static Gpu, deadline: &Deadline<'_>) -> Result<Self> {
         let len = (8 * WORDS as u64).next_multiple_of(page_size());
         let hold = heap.allocate_one(len + page_size(), FENCES_PAGE, deadline)?;
         let start = hold.offset().next_multiple_of(page_size());
         (0..WORDS as u64)
             .try_for_each(|word| heap.at::<U64>(start + 8 * word).map(|w| w.init(0)))?;
         heap.mark_cuda_user();
-        let registration = deadline
-            .detach(|| Registration::new(Gpu::at(device)?, &heap.mapping, start..start + len))?;
-        start_upkeep();
+        let registration =
+            deadline.detach(|| Registration::new(gpu, &heap.mapping, start..start + len))?;
         Ok(Self {
             registration,
             hold,
+            context: gpu.context()?,
             start,
             promised: vec![0; WORDS],
-            writers: vec![None; WORDS],
+            is_foreign: vec![false; WORDS],
             next: 0,
             used_at: 0,
         })
@@ -124,16 +126,16 @@ impl Page {
         self.word(word).get() >= self.promised[word]
     }
 
-    fn reserve(&mut self, sender: u32, writer: Option<u32>) -> Option<Reserved> {
+    fn reserve(&mut self, sender: u32, is_foreign: bool) -> Option<Reserved> {
         let word = (self.next..WORDS)
             .chain(0..self.next)
             .find(|&word| self.word(word).get() == self.promised[word])?;
         (self.next, self.used_at) = ((word + 1) % WORDS, sys::millis());
         self.promised[word] += 1;
-        self.writers[word] = writer;
+        self.is_foreign[word] = is_foreign;
         let (word, value) = (self.start + 8 * word as u64, self.promised[word]);
         Some(Reserved {
-            fence: Fence { word, value, sender, is_foreign: writer.is_none().into() },
+            fence: Fence { word, value, sender, is_foreign: is_foreign.into() },
             block: self.hold.index(),
             is_registered: self.registration.is_some(),
         })
@@ -160,17 +162,20 @@ pub(crate) fn place(
     stream: Stream,
     deadline: &Deadline<'_>,
 ) -> Result<(Fence, u32)> {
-    let sender = heap.serial()?;
+    let (sender, gpu) = (heap.serial()?, Gpu::at(device)?);
+    let suits = |page: &&mut Page| {
+        Arc::ptr_eq(page.hold.heap(), heap)
+            && page.context.gpu.index == device
+            && page.context.is_alive()
+    };
     let Reserved { fence, block, is_registered } = loop {
         let mut fences = sys::lock(FENCES.get());
-        let mut pages = fences.pages.iter_mut().filter(|page| Arc::ptr_eq(page.hold.heap(), heap));
-        if let Some(reserved) =
-            pages.find_map(|page| page.reserve(sender, (stream.context == 0).then_some(device)))
-        {
+        let mut pages = fences.pages.iter_mut().filter(suits);
+        if let Some(reserved) = pages.find_map(|page| page.reserve(sender, stream.context != 0)) {
             break reserved;
         }
         drop(fences);
-        let page = Page::new(heap, device, deadline)?;
+        let page = Page::new(heap, gpu, deadline)?;
         sys::lock(FENCES.get()).pages.push(page);
     };
     let word = heap.at::<U64>(fence.word)?;
@@ -201,7 +206,6 @@ pub(crate) fn keep_until(heap: &Arc<Heap>, fences: Vec<Fence>, kept: Keepalive) 
         is_foreign,
         _kept: kept,
     });
-    start_upkeep();
 }
 
 /// Drops what the streams have finished with: on the program's threads the oldest entries, and
@@ -227,14 +231,16 @@ pub(super) fn collect(in_background: bool) -> bool {
     any_left
 }
 
-/// Tells the receivers of fences that a failed context will never reach. Otherwise they would wait
-/// for as long as this process lives, and every later message behind them.
+/// Tells the receivers of fences that a context which has failed or was reset will never reach.
+/// Otherwise they would wait for as long as this process lives, and every later message behind them.
 pub(super) fn abandon_failed() {
-    let Ok(gpus) = gpus() else { return };
-    for gpu in gpus.iter().filter(|gpu| gpu.has_failed()) {
-        for page in &sys::lock(FENCES.get()).pages {
-            for word in (0..WORDS)
-                .filter(|&word| page.writers[word] == Some(gpu.index) && !page.has_landed(word))
+    let contexts = Vec::from_iter(sys::lock(FENCES.get()).pages.iter().map(|page| page.context));
+    for context in contexts.into_iter().filter(|it| !it.is_alive() || it.gpu.has_failed()) {
+        let is_its = |page: &&Page| {
+            (page.context.gpu.index, page.context.id) == (context.gpu.index, context.id)
+        };
+        for page in sys::lock(FENCES.get()).pages.iter().filter(is_its) {
+            for word in (0..WORDS).filter(|&word| !page.is_foreign[word] && !page.has_landed(word))
             {
                 page.word(word).0.store(page.promised[word] | FAILED, Release);
             }
@@ -247,16 +253,17 @@ pub(super) fn any_outstanding() -> bool {
     sys::lock(FENCES.get()).pages.iter().any(|page| !(0..WORDS).all(|word| page.has_landed(word)))
 }
 
-pub(super) fn shed(occasion: Occasion) {
+pub(super) fn shed(trigger: Trigger) {
     let Some(_no_capture) = capture::exclude() else { return };
     let now = sys::millis();
     let is_unused = |page: &mut Page| {
-        now > page.used_at + IDLE_MS
-            && !registry::is_home(page.hold.heap())
-            && (0..WORDS).all(|word| page.has_landed(word))
+        let is_left = now > page.used_at + IDLE_MS && !registry::is_home(page.hold.heap());
+        (is_left || !page.context.is_alive()) && (0..WORDS).all(|word| page.has_landed(word))
     };
     let any_is_unused = sys::lock(FENCES.get()).pages.iter_mut().any(is_unused);
-    let Some(_permit) = any_is_unused.then(|| idle::permit(occasion)).flatten() else { return };
+    let Some(_permit) = any_is_unused.then(|| idle::permit(trigger.if_busy())).flatten() else {
+        return;
+    };
     let shed: Vec<_> = sys::lock(FENCES.get()).pages.extract_if(.., is_unused).collect();
     drop(shed);
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::device::Gpu;
+use super::device::{Context, Gpu};
 use super::driver::{Handle, call};
 use super::stream::OpenStream;
 use super::{capture, idle, marks};
@@ -39,7 +39,7 @@ const MOMENT: Duration = Duration::from_millis(2);
 
 /// The kernel, in a device's primary context.
 #[derive(Clone, Copy)]
-pub(crate) struct Kernel(Handle);
+pub(crate) struct Kernel(Handle, Context);
 
 enum State {
     /// With the calls that it would have saved, and after how many to try.
@@ -62,7 +62,8 @@ impl Kernel {
         let state =
             kernels.entry(device).or_insert(State::Unloaded { saved: 0, due: LOADED_AFTER_CALLS });
         let saved = match state {
-            State::Loaded(kernel) => return Some(*kernel),
+            State::Loaded(kernel) if kernel.1.is_alive() => return Some(*kernel),
+            State::Loaded(_) => LOADED_AFTER_CALLS,
             State::Unavailable => return None,
             State::Unloaded { saved, due } => {
                 *saved = saved.saturating_add(calls);
@@ -93,7 +94,7 @@ impl Kernel {
             call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
             call!(cuModuleGetFunction(&mut function, module, c"gather".as_ptr()))?;
         }
-        Ok(Some(Self(function)))
+        Ok(Some(Self(function, gpu.context()?)))
     }
 }
 

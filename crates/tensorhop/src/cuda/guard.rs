@@ -5,13 +5,11 @@ use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 
-use libloading::os::unix::{Library, RTLD_LAZY};
-
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::sys::fork::{self, Hooks};
+use crate::sys::pinned::loaded_cuda_driver;
 
-pub(super) const LIBRARY: &str = "libcuda.so.1";
 /// The driver's status before `cuInit`.
 pub(super) const NOT_INITIALIZED: c_uint = 3;
 
@@ -32,15 +30,10 @@ static HOOKS: Hooks = Hooks {
 pub fn install() {
     fork::register(&HOOKS);
     if MAY_BE_INHERITED.get().is_none() {
-        let may_be = fork::is_forked() != Some(false) && loaded_driver().is_some();
+        let may_be = fork::is_forked() != Some(false) && loaded_cuda_driver().is_some();
         let _gate = fork::Gate::enter();
         let _ = MAY_BE_INHERITED.set(may_be);
     }
-}
-
-fn loaded_driver() -> Option<Library> {
-    // SAFETY: `RTLD_NOLOAD` only finds a library that is already loaded.
-    unsafe { Library::open(Some(LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
 }
 
 /// Whether any library has initialised the driver, here or in an ancestor. Asking does not.
@@ -48,7 +41,7 @@ pub fn is_initialised() -> bool {
     let ask = || {
         // SAFETY: before `cuInit`, `cuDeviceGetCount` answers NOT_INITIALIZED and does nothing else.
         unsafe {
-            let library = loaded_driver()?;
+            let library = loaded_cuda_driver()?;
             let count =
                 library.get::<unsafe extern "C" fn(*mut c_int) -> c_uint>("cuDeviceGetCount");
             let mut devices = -1;

@@ -9,23 +9,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
-use super::device::gpus;
-use super::marks;
+use super::{device, marks};
 use crate::sys;
 use crate::sys::fork::PerProcess;
 
-/// Who is giving memory back.
+/// What to do if a device has work.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Occasion {
-    /// A `put`, a `get` or an allocation.
-    Call,
-    /// A call that is about to sleep.
+pub(super) enum IfBusy {
+    /// Put the call off.
+    Skip,
+    /// The same, and do not even look for a while: looking takes time that a `put` or `get` lacks.
+    SkipAndPause,
+    /// Make the call, which then waits for that work.
     Wait,
-    Janitor,
-    /// The program has asked what it holds.
-    Request,
-    /// Memory is needed back, so any that is not in use goes, even if that waits for the device.
-    Shortage,
 }
 
 /// Locked for writing by a thread that may be waiting for the device in one of those calls.
@@ -46,22 +42,21 @@ pub(super) fn unless_draining() -> Option<RwLockReadGuard<'static, ()>> {
 
 /// `None` if a device is busy, and that call can be put off. The caller must keep captures from
 /// starting. What another thread launches after this has looked is still waited for.
-pub(super) fn permit(occasion: Occasion) -> Option<Permit> {
-    if occasion == Occasion::Shortage {
+pub(super) fn permit(if_busy: IfBusy) -> Option<Permit> {
+    if if_busy == IfBusy::Wait {
         let _guard = DRAINING.get().write().unwrap_or_else(PoisonError::into_inner);
         return Some(Permit::Forced { _guard });
     }
     // An older driver answers through another thread, which then spins until the device is done.
     // The patience is short, because work that is launched during it goes unseen.
     let (patience_us, pause_ms) = if marks::can_overlap() { (200, 20) } else { (1000, 500) };
-    let is_hurried = matches!(occasion, Occasion::Call | Occasion::Wait);
+    let is_hurried = if_busy == IfBusy::SkipAndPause;
     if is_hurried && sys::millis() < NEXT_LOOK.load(Relaxed) {
         return None;
     }
     let _guard = unless_draining()?;
     // Pinned memory belongs to every context, and a loan to those of its device's peers.
-    let active = gpus().ok()?.iter().filter(|gpu| gpu.is_active()).collect();
-    if marks::fall_idle(active, Duration::from_micros(patience_us)) {
+    if marks::fall_idle(device::active().ok()?, Duration::from_micros(patience_us)) {
         return Some(Permit::Idle { _guard });
     }
     if is_hurried {

@@ -10,9 +10,9 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::device::{self, Gpu, gpus};
+use super::device::{self, Context};
 use super::marks::{self, Mark, NOT_RELEASED, Progress};
-use super::{capture, guard, idle, start_upkeep};
+use super::{Keepalive, capture, guard, idle};
 use crate::error::Result;
 use crate::heap::Hold;
 use crate::report::OrReport;
@@ -22,7 +22,7 @@ const MAX_BATCHES: usize = 8;
 
 /// Where pooled memory lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Place {
+pub(crate) enum MemorySpace {
     /// Host memory that any process may register with the driver.
     Pinned,
     Device(u32),
@@ -58,22 +58,26 @@ impl Drop for Counted {
 /// A hold on device or pinned memory, with its address in this process.
 pub(crate) struct Lease {
     claim: Option<Claim>,
-    pub(crate) place: Place,
+    pub(crate) space: MemorySpace,
     pub(crate) address: usize,
     pub(crate) len: u64,
     /// What it counts towards once it is dropped.
     pub(crate) backlog: Option<Arc<Backlog>>,
+    /// The context that its address belongs to, if any does.
+    pub(super) context: Option<Context>,
+    /// Dropped at once, without waiting for the streams.
+    pub(super) user: Option<Keepalive>,
 }
 
 struct Batch {
-    claims: Vec<(Place, Claim)>,
+    claims: Vec<Claim>,
     mark: Mark,
     recorded_at: u64,
 }
 
 #[derive(Default)]
 struct Retiring {
-    unrecorded: Vec<(Place, Claim)>,
+    unrecorded: Vec<Claim>,
     /// Since when another wait for the device has kept those from being recorded.
     held_up_since: Option<u64>,
     batches: VecDeque<Batch>,
@@ -85,14 +89,19 @@ impl Lease {
     pub(super) fn new(
         hold: Hold,
         mapping: Arc<dyn Any + Send + Sync>,
-        place: Place,
+        space: MemorySpace,
         (address, len): (usize, u64),
     ) -> Self {
-        if place != Place::Pinned {
+        if space != MemorySpace::Pinned {
             hold.keep_from_children();
         }
         let claim = Some(Claim { hold, _mapping: mapping, _counted: None });
-        Self { claim, place, address, len, backlog: None }
+        Self { claim, space, address, len, backlog: None, context: None, user: None }
+    }
+
+    /// Whether a reset has destroyed the memory. Another allocation may have its address by now.
+    pub(crate) fn is_destroyed(&self) -> bool {
+        self.context.is_some_and(|context| !context.is_alive())
     }
 
     pub(crate) fn hold(&self) -> &Hold {
@@ -108,26 +117,22 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(mut claim) = self.claim.take() else { return };
-        match (self.place, guard::check()) {
-            (Place::Device(_), Err(_)) => std::mem::forget(claim),
-            (Place::Pinned, Err(_)) => {}
-            (Place::Pinned, _) if !device::is_in_use() => {}
-            (place, _) => {
+        match (self.space, guard::check()) {
+            (MemorySpace::Device(_), Err(_)) => std::mem::forget((claim, self.user.take())),
+            (MemorySpace::Pinned, Err(_)) => {}
+            (MemorySpace::Pinned, _) if !device::is_in_use() => {}
+            _ => {
                 claim._counted = self.backlog.take().map(|it| Counted::new(it, claim.hold.size()));
-                sys::lock(RETIRING.get()).unrecorded.push((place, claim));
-                start_upkeep();
+                sys::lock(RETIRING.get()).unrecorded.push(claim);
             }
         }
     }
 }
 
-fn mark(claims: &[(Place, Claim)]) -> Result<Mark> {
+fn mark() -> Result<Mark> {
     device::synchronise_foreign_context()?;
     // Any device with a context may be reading pinned memory, or a peer's.
-    let may_read = |gpu: &&Gpu| {
-        claims.iter().any(|(place, _)| *place == Place::Device(gpu.index)) || gpu.is_active()
-    };
-    Mark::new(gpus()?.iter().filter(may_read).collect())
+    Mark::new(device::active()?)
 }
 
 /// Starts the wait for the leases dropped so far, unless a capture has been announced, or another
@@ -149,7 +154,7 @@ pub(super) fn record() {
     retiring.held_up_since = None;
     let mut claims = std::mem::take(&mut retiring.unrecorded);
     drop(retiring);
-    let mark = mark(&claims).or_report(NOT_RELEASED);
+    let mark = mark().or_report(NOT_RELEASED);
     let mut retiring = sys::lock(RETIRING.get());
     match mark {
         Some(mark) => {
@@ -179,6 +184,13 @@ pub(super) fn collect() -> bool {
 /// Whether any lease has been dropped since the last `record`.
 pub(super) fn has_unrecorded() -> bool {
     !sys::lock(RETIRING.get()).unrecorded.is_empty()
+}
+
+/// Whether any dropped lease that has not ended is on a block that `matches`.
+pub(super) fn any_is_ending(matches: impl Fn(&Hold) -> bool) -> bool {
+    let retiring = sys::lock(RETIRING.get());
+    let recorded = retiring.batches.iter().flat_map(|batch| &batch.claims);
+    recorded.chain(&retiring.unrecorded).any(|claim| matches(&claim.hold))
 }
 
 /// Whether a recorded batch is still waiting for its streams.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::capture;
-use super::device::Gpu;
+use super::device::{Context, Gpu};
 use super::driver::{self, Handle, NOT_READY, call, status};
 use crate::error::{During, Result};
 use crate::report::OrReport;
@@ -32,7 +32,7 @@ pub(super) enum Mark {
     Awaited(Vec<Outcome>),
 }
 
-pub(super) struct Event(&'static Gpu, Handle);
+pub(super) struct Event(Context, Handle);
 
 type Outcome = Arc<OnceLock<Progress>>;
 
@@ -55,7 +55,7 @@ impl Waiters {
     }
 }
 
-static SPARE_EVENTS: PerProcess<Mutex<Vec<(u32, Handle)>>> = PerProcess::new();
+static SPARE_EVENTS: PerProcess<Mutex<Vec<(Context, Handle)>>> = PerProcess::new();
 static WAITERS: PerProcess<Mutex<Waiters>> = PerProcess::new();
 
 /// Whether several marks are worth having at once. A waiting thread serves one at a time.
@@ -65,8 +65,10 @@ pub(super) fn can_overlap() -> bool {
 
 impl Event {
     fn record(gpu: &'static Gpu) -> Result<Self> {
-        let (_current, mut spares) = (gpu.enter()?, sys::lock(SPARE_EVENTS.get()));
-        let spare = spares.iter().position(|&(owner, _)| owner == gpu.index);
+        let (context, _current) = (gpu.context()?, gpu.enter()?);
+        let mut spares = sys::lock(SPARE_EVENTS.get());
+        spares.retain(|(owner, _)| owner.gpu.index != gpu.index || owner.id == context.id);
+        let spare = spares.iter().position(|(owner, _)| owner.gpu.index == gpu.index);
         let mut handle = spare.map_or(0, |index| spares.swap_remove(index).1);
         drop(spares);
         // SAFETY: the event is made in the context that it is recorded in, with DISABLE_TIMING.
@@ -74,31 +76,31 @@ impl Event {
             if handle == 0 {
                 call!(cuEventCreate(&mut handle, 2))?;
             }
-            let event = Self(gpu, handle);
+            let event = Self(context, handle);
             call!(cuCtxRecordEvent(gpu.primary()?, handle)).map(|()| event)
         }
     }
 
-    /// An error means that the context has failed, and runs nothing more.
+    /// A context that has failed or was reset runs nothing more.
     fn is_pending(&self) -> bool {
         // SAFETY: the event belongs to the context that is entered.
         let ask = |_current| unsafe { status!(cuEventQuery(self.1)) };
-        matches!(self.0.enter().and_then(ask), Ok(NOT_READY))
+        matches!(self.0.enter().map(ask), Some(Ok(NOT_READY)))
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        sys::lock(SPARE_EVENTS.get()).push((self.0.index, self.1));
+        sys::lock(SPARE_EVENTS.get()).push((self.0, self.1));
     }
 }
 
 /// `None` if the context has failed, so that there is no work to wait for.
-fn unless_failed<T>(gpu: &Gpu, outcome: Result<T>) -> Result<Option<T>> {
+fn unless_failed<T>(gpu: &'static Gpu, outcome: Result<T>) -> Result<Option<T>> {
     outcome.map(Some).or_else(|error| if gpu.has_failed() { Ok(None) } else { Err(error) })
 }
 
-fn serve(gpu: &Gpu, requests: Receiver<Request>) {
+fn serve(gpu: &'static Gpu, requests: Receiver<Request>) {
     for Request { outcome, begun } in requests {
         let _no_capture = loop {
             match capture::exclude() {

@@ -2,31 +2,32 @@
 //!
 //! The driver is loaded on first use, so a program runs the same on a machine without one.
 
+pub(crate) mod answering;
 pub(crate) mod borrowing;
 pub(crate) mod capture;
 pub(crate) mod chunk;
 mod counting;
 pub(crate) mod device;
 mod driver;
+pub(crate) mod exit;
 pub(crate) mod fence;
 pub(crate) mod gather;
 pub(crate) mod guard;
 mod idle;
 pub(crate) mod lease;
 pub(crate) mod loan;
-mod mapping;
+mod mailbox;
+pub(crate) mod mapping;
 mod marks;
 mod nvml;
 pub(crate) mod pool;
+mod release;
 pub(crate) mod stream;
+mod trigger;
 pub(crate) mod upkeep;
 
 pub use counting::device_count;
 pub use device::{current_device, set_device};
-// `upkeep` looks after fences, leases, loans and the pool, and so comes after them. These are the
-// only two calls that they make back to it: when they have made something to look after, and when an
-// allocation has failed.
-use upkeep::{activate as start_upkeep, reclaim};
 
 /// Keeps a framework's memory allocated. It is dropped under no lock, on any thread.
 #[doc(hidden)]

@@ -40,9 +40,6 @@ fn installed() -> Option<Vec<String>> {
 fn visible(installed: &[String], selection: &str) -> usize {
     let mut chosen = Vec::new();
     for entry in selection.split(',').map(str::trim) {
-        if entry.starts_with("MIG-") {
-            return usize::from(!installed.is_empty());
-        }
         let mut named = (0..installed.len()).filter(|&index| {
             entry.parse() == Ok(index)
                 || entry.starts_with("GPU-") && installed[index].starts_with(entry)
@@ -56,10 +53,12 @@ fn visible(installed: &[String], selection: &str) -> usize {
     chosen.len()
 }
 
-/// `None` without NVML.
+/// `None` without NVML, or if MIG instances are selected: how many of those a process gets depends
+/// on the driver's version, and on which GPUs they are parts of.
 pub(super) fn device_count() -> Option<usize> {
     let installed = installed()?;
     Some(match std::env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(selection) if selection.contains("MIG-") => return None,
         Ok(selection) => visible(&installed, &selection),
         Err(_) => installed.len(),
     })

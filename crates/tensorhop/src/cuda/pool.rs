@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::chunk::{self, Chunk, Class, IDLE_MS, Purpose};
 use super::device::Gpu;
-use super::lease::{Lease, Place};
-use super::reclaim;
+use super::lease::{Lease, MemorySpace};
+use super::release::reclaim;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
 use crate::heap::{Heap, LARGE};
@@ -38,10 +38,10 @@ fn rounded(size: u64) -> u64 {
     size.clamp(1, 1 << 50).next_multiple_of(ALIGN)
 }
 
-fn purpose(place: Place, size: u64) -> Purpose {
+fn purpose(space: MemorySpace, size: u64) -> Purpose {
     let class =
-        if place == Place::Pinned && size >= LARGE { Class::Large } else { Class::Ordinary };
-    Purpose { place, class }
+        if space == MemorySpace::Pinned && size >= LARGE { Class::Large } else { Class::Ordinary };
+    Purpose { space, class }
 }
 
 impl<'a> Request<'a> {
@@ -71,7 +71,7 @@ impl<'a> Request<'a> {
             own.iter().try_for_each(|chunk| self.fill_from(chunk, deadline))?;
         }
         while let Some(&size) = self.missing().first()
-            && self.purpose.place == Place::Pinned
+            && self.purpose.space == MemorySpace::Pinned
             && let Some(chunk) = chunk::adopt(self.heap, self.purpose, size, deadline)?
         {
             self.fill_from(&chunk, deadline)?;
@@ -106,7 +106,7 @@ impl<'a> Request<'a> {
     /// Adds a chunk, and takes what is missing from it.
     fn grow(&mut self, deadline: &Deadline<'_>) -> Result<()> {
         let (heap, need) = (self.heap, self.need());
-        let Place::Device(index) = self.purpose.place else {
+        let MemorySpace::Device(index) = self.purpose.space else {
             let len = need.max(self.generous_for_pinned().min(heap.room() / 2));
             let chunk = chunk::create_pinned(heap, len, self.purpose.class, deadline)?;
             // In this order, so that nobody else takes the room first.
@@ -127,15 +127,17 @@ impl<'a> Request<'a> {
 
     /// The most that could ever be had.
     fn capacity(&self) -> u64 {
-        match self.purpose.place {
-            Place::Pinned => self.heap.header().budget.get(),
-            Place::Device(index) => Gpu::at(index).ok().and_then(Gpu::memory).unwrap_or(u64::MAX),
+        match self.purpose.space {
+            MemorySpace::Pinned => self.heap.header().budget.get(),
+            MemorySpace::Device(index) => {
+                Gpu::at(index).ok().and_then(Gpu::memory).unwrap_or(u64::MAX)
+            }
         }
     }
 
     fn explain(&self, error: Error) -> Error {
-        match (error, self.purpose.place) {
-            (Error::OutOfMemory(why), Place::Device(index)) => Error::OutOfMemory(format!(
+        match (error, self.purpose.space) {
+            (Error::OutOfMemory(why), MemorySpace::Device(index)) => Error::OutOfMemory(format!(
                 "no room for {} on CUDA device {index}, where this process's pool has {}: {why}",
                 bytes(self.need()),
                 bytes(self.pool)
@@ -151,7 +153,7 @@ impl<'a> Request<'a> {
             let waited = short_since.map_or(Duration::ZERO, |since| since.elapsed());
             let is_last_try = waited > Duration::from_millis(2 * IDLE_MS);
             let (brief, is_pinned) =
-                (deadline.without_waiting(), self.purpose.place == Place::Pinned);
+                (deadline.without_waiting(), self.purpose.space == MemorySpace::Pinned);
             let error = match self.grow(if is_pinned && !is_last_try { &brief } else { deadline }) {
                 Ok(()) => continue,
                 Err(error @ (Error::OutOfMemory(_) | Error::Full(_) | Error::Stalled)) => error,
@@ -179,13 +181,13 @@ impl<'a> Request<'a> {
 /// Allocates one block of each size.
 pub(crate) fn allocate(
     heap: &Arc<Heap>,
-    place: Place,
+    space: MemorySpace,
     sizes: &[u64],
     deadline: &Deadline<'_>,
 ) -> Result<Vec<Lease>> {
     let (sizes, mut leases) = (Vec::from_iter(sizes.iter().copied().map(rounded)), Vec::new());
-    for alike in sizes.chunk_by(|&a, &b| purpose(place, a) == purpose(place, b)) {
-        leases.append(&mut Request::new(heap, purpose(place, alike[0]), alike).complete(deadline)?);
+    for alike in sizes.chunk_by(|&a, &b| purpose(space, a) == purpose(space, b)) {
+        leases.append(&mut Request::new(heap, purpose(space, alike[0]), alike).complete(deadline)?);
     }
     Ok(leases)
 }
@@ -198,7 +200,7 @@ pub(crate) fn allocate_batch(
 ) -> Result<Option<Lease>> {
     let sizes = [rounded(size)];
     let mut request =
-        Request::new(heap, Purpose { place: Place::Pinned, class: Class::Batches }, &sizes);
+        Request::new(heap, Purpose { space: MemorySpace::Pinned, class: Class::Batches }, &sizes);
     if !request.fill(deadline)? && heap.can_spare(request.generous_for_pinned()) {
         match request.grow(&deadline.without_waiting()) {
             Ok(()) | Err(Error::OutOfMemory(_) | Error::Full(_) | Error::Stalled) => {}

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::device::{Current, Gpu, gpus};
-use super::driver::{Copy2d, Handle, INVALID_VALUE, Plane, call, check_status, status};
+use super::driver::{Copy2d, Handle, INVALID_VALUE, Plane, attempt, call, check_status, status};
 use super::guard;
 use crate::error::{Error, Result};
 
@@ -17,6 +17,8 @@ pub struct Stream {
     /// Whether the memory reaches past its allocation. The driver's copies check that, and a kernel
     /// does not.
     is_suspect: bool,
+    /// Whether it stands in for the stream that the memory's owner works on, which is unknown.
+    is_stand_in: bool,
 }
 
 impl Stream {
@@ -35,7 +37,18 @@ impl Stream {
         let is_suspect = offset.saturating_add(extent.start) < 0
             || offset.saturating_add(extent.end) as u64 > pointer.size;
         let context = if is_primary { 0 } else { pointer.context };
-        Ok((gpu.index, Self { context, handle, is_suspect }))
+        Ok((gpu.index, Self { context, handle, is_suspect, is_stand_in: false }))
+    }
+
+    /// For memory whose owner does not say which stream it works on. Nothing then orders its next
+    /// write behind a copy on this one, so the copy is finished before the call returns.
+    pub fn as_stand_in(self) -> Self {
+        Self { is_stand_in: true, ..self }
+    }
+
+    /// See [`as_stand_in`](Self::as_stand_in).
+    pub fn is_stand_in(self) -> bool {
+        self.is_stand_in
     }
 
     /// Whether the gather kernel may run on it.
@@ -146,35 +159,53 @@ impl OpenStream {
     }
 }
 
+/// Each is 0 for an address that the driver does not know.
+pub(super) fn attributes<const N: usize>(address: usize, wanted: [u32; N]) -> Result<[u64; N]> {
+    gpus()?;
+    let mut values = [0u64; N];
+    let outputs = values.each_mut().map(std::ptr::from_mut);
+    // SAFETY: no attribute is wider than 8 bytes; narrower ones fill the low ones.
+    unsafe { call!(cuPointerGetAttributes(N as u32, wanted.as_ptr(), outputs.as_ptr(), address))? };
+    Ok(values)
+}
+
+/// A number for an allocation that `cudaMallocAsync` has made in its device's current pool; later ones
+/// get higher numbers. `None` for any other memory.
+pub fn pool_allocation_id(address: usize) -> Result<Option<u64>> {
+    // BUFFER_ID, DEVICE_ORDINAL and MEMPOOL_HANDLE.
+    let ([id, device, pool], mut current) = (attributes(address, [7, 9, 17])?, 0);
+    let gpu = Gpu::at(device as u32)?;
+    // SAFETY: the driver writes one handle.
+    let is_in_pool =
+        pool != 0 && unsafe { attempt!(cuDeviceGetMemPool(&mut current, gpu.handle))? };
+    Ok((is_in_pool && current as u64 == pool).then_some(id))
+}
+
 /// The allocation that a device pointer lies in.
 pub(super) struct Pointer {
     pub(super) context: Handle,
     pub(super) device: u32,
     /// Never reused within a process, unlike the address.
     pub(super) buffer_id: u64,
-    pub(super) can_be_lent: bool,
+    /// Whether it is from `cudaMalloc`.
+    pub(super) has_ipc_handle: bool,
     pub(super) base: usize,
     pub(super) size: u64,
 }
 
 impl Pointer {
     pub(super) fn inspect(address: usize) -> Result<Self> {
-        gpus()?;
         // CONTEXT, MEMORY_TYPE, BUFFER_ID, DEVICE_ORDINAL, IS_LEGACY_CUDA_IPC_CAPABLE,
         // RANGE_START_ADDR and RANGE_SIZE.
-        let attributes = [1, 2, 7, 9, 10, 11, 12];
-        let mut values = [0u64; 7];
-        let places = values.each_mut().map(std::ptr::from_mut);
-        // SAFETY: no attribute is wider than 8 bytes; narrower ones fill the low ones.
-        unsafe { call!(cuPointerGetAttributes(7, attributes.as_ptr(), places.as_ptr(), address))? };
-        let [context, memory_type, buffer_id, device, can_be_lent, base, size] = values;
+        let [context, memory_type, buffer_id, device, has_ipc_handle, base, size] =
+            attributes(address, [1, 2, 7, 9, 10, 11, 12])?;
         if memory_type == 0 {
             return Err(Error::Invalid(format!(
                 "{address:#x} is not CUDA memory of this process: the array may have been freed"
             )));
         }
         let (context, base, device) = (context as Handle, base as usize, device as u32);
-        Ok(Self { context, device, buffer_id, can_be_lent: can_be_lent != 0, base, size })
+        Ok(Self { context, device, buffer_id, has_ipc_handle: has_ipc_handle != 0, base, size })
     }
 }
 

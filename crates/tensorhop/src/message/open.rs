@@ -16,6 +16,7 @@ use crate::cuda::device::Gpu;
 use crate::cuda::fence::Fence;
 use crate::cuda::lease::Backlog;
 use crate::cuda::loan::LOAN;
+use crate::cuda::mapping::Protection;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::layout::{Block, BlockId, arena_of_block};
@@ -42,6 +43,8 @@ pub(crate) enum Audience {
     OneReceiver,
     /// Any number, each of whom may write to its CPU tensors.
     Several,
+    /// The same, but its CUDA tensors are read-only.
+    Stored,
     /// Any number, to whom its tensors are read-only.
     Everybody,
 }
@@ -224,7 +227,12 @@ impl Delivery {
         let is_alone =
             !std::mem::replace(&mut header.was_opened, true) && *audience == Audience::OneReceiver;
         let readers = if is_alone { Readers::One } else { Readers::many_of(head) };
-        let mut opening = Opening { head, taken, readers, backlog: backlog.as_ref(), deadline };
+        let protection = match audience {
+            Audience::OneReceiver | Audience::Several => Protection::ReadWrite,
+            Audience::Stored | Audience::Everybody => Protection::ReadOnly,
+        };
+        let mut opening =
+            Opening { head, taken, readers, protection, backlog: backlog.as_ref(), deadline };
         Contents::new(
             copy_manifest(head)?,
             *audience == Audience::Everybody,
@@ -247,6 +255,8 @@ struct Opening<'a> {
     head: &'a Hold,
     taken: &'a mut SmallVec<[(u32, Hold); 1]>,
     readers: Readers,
+    /// Of its copies on a device.
+    protection: Protection,
     backlog: Option<&'a Arc<Backlog>>,
     deadline: &'a Deadline<'a>,
 }
@@ -266,7 +276,8 @@ impl Opening<'_> {
             Part::Copied { attachment } => {
                 let hold = self.attachment(attachment)?;
                 Ok(Arc::new(
-                    Memory::open_copy(hold, &mut self.readers, deadline)?.counted_in(backlog),
+                    Memory::open_copy(hold, &mut self.readers, self.protection, deadline)?
+                        .counted_in(backlog),
                 ))
             }
             Part::Shared { attachment, len } => shared(self.attachment(attachment)?, len),

@@ -243,6 +243,7 @@ pub(crate) unsafe fn seal(
         let (fence, block) = fence::place(heap, device, stream, deadline)?;
         fences.push(fence);
         contents.attach(block);
+        cuda::upkeep::activate();
     }
 
     // SAFETY: the block has `len` bytes from there, and nobody else has it yet.

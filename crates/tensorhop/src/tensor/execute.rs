@@ -50,7 +50,7 @@ impl Plan {
             lanes.iter().try_for_each(|lane| lane.queue(views))
         };
         let is_brief = host_bytes <= BRIEF_BYTES.min(BRIEF_SPAN_BYTES * host.len() as u64)
-            && lanes.iter().all(|lane| lane.calls <= BRIEF_DRIVER_CALLS);
+            && lanes.iter().all(|lane| lane.calls <= BRIEF_DRIVER_CALLS && !lane.must_finish());
         if is_brief { run() } else { deadline.detach(run) }
     }
 }
@@ -98,17 +98,30 @@ impl<'a> Lane<'a> {
         Some(Self { device, spans, kernel, calls })
     }
 
+    fn must_finish(&self) -> bool {
+        self.spans[0].stream.is_stand_in()
+    }
+
     /// # Safety
     /// As for [`Span::queue`], for each span.
     unsafe fn queue(&self, views: &[View]) -> Result<()> {
         let stream = self.spans[0].stream.open(self.device)?;
+        // SAFETY: the caller's.
+        let queued = unsafe { self.queue_on(&stream, views) };
+        // Even after an error, since some of the copies may have been queued.
+        if self.must_finish() { queued.and(stream.synchronise()) } else { queued }
+    }
+
+    /// # Safety
+    /// That of [`queue`](Self::queue).
+    unsafe fn queue_on(&self, stream: &OpenStream, views: &[View]) -> Result<()> {
         let mut runs = self.spans.chunk_by(Span::is_followed_by);
         // SAFETY: the caller's.
         unsafe {
             let Some(kernel) = self.kernel else {
-                return runs.try_for_each(|run| queue_run(run, &stream, views));
+                return runs.try_for_each(|run| queue_run(run, stream, views));
             };
-            let mut gather = Gather::new(kernel, &stream);
+            let mut gather = Gather::new(kernel, stream);
             runs.try_for_each(|run| gather_run(run, &mut gather, views))?;
             gather.launch()
         }

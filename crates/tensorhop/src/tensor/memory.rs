@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, Weak};
 use zerocopy::FromZeros;
 
 use crate::cuda::chunk::PinHint;
-use crate::cuda::lease::{Backlog, Lease, Place};
-use crate::cuda::{borrowing, chunk, guard, loan};
+use crate::cuda::lease::{Backlog, Lease, MemorySpace};
+use crate::cuda::mapping::Protection;
+use crate::cuda::{self, borrowing, chunk, guard, loan};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
 use crate::heap::copies::overlay::Overlay;
@@ -19,6 +20,7 @@ use crate::heap::copies::received::ReceivedBlock;
 use crate::heap::copies::window::{CowBlock, Windows};
 use crate::heap::kind::Kind;
 use crate::heap::{Heap, Hold};
+use crate::report::OrReport;
 use crate::sys::fork::Guarded;
 use crate::sys::mapping::invalidate_registrations;
 
@@ -45,7 +47,11 @@ const COPIED_FOR_MANY: u64 = 64 << 10;
 impl Readers {
     /// For a message that others read too, whose blocks can share windows.
     pub(crate) fn many_of(message: &Hold) -> Self {
-        let extents = message.attached_blocks().filter_map(|it| message.heap().extent(it).ok());
+        Self::many_over(message.attached_blocks().filter_map(|it| message.heap().extent(it).ok()))
+    }
+
+    /// The same for any blocks of one heap.
+    pub(crate) fn many_over(extents: impl Iterator<Item = Range<u64>>) -> Self {
         Self::Many(Windows::over(
             extents.filter(|it| it.end - it.start > COPIED_FOR_MANY).collect(),
         ))
@@ -117,9 +123,10 @@ impl Memory {
     }
 
     pub(crate) fn in_pool(lease: Lease) -> Self {
-        let device = match lease.place {
-            Place::Pinned => Device::Cpu,
-            Place::Device(index) => Device::Cuda(index),
+        cuda::upkeep::activate();
+        let device = match lease.space {
+            MemorySpace::Pinned => Device::Cpu,
+            MemorySpace::Device(index) => Device::Cuda(index),
         };
         Self::new(lease.address, lease.len, device, Backing::Pool(lease))
     }
@@ -182,23 +189,34 @@ impl Memory {
         Ok(Self::new(target as usize, len, Device::Cpu, Backing::CopiedOut(lines)))
     }
 
-    /// The memory of a block that came by copy. Device and pinned memory cannot be mapped again.
+    /// The memory of a block that came by copy. Device memory cannot be copied on write, so its readers
+    /// are kept apart by its `protection`.
     pub(crate) fn open_copy(
         hold: Hold,
         readers: &mut Readers,
+        protection: Protection,
         deadline: &Deadline<'_>,
     ) -> Result<Self> {
         if hold.block().is(Kind::DATA) && hold.block().chunk.get() == 0 {
             let len = hold.size();
             return Self::received(hold, len, readers);
         }
-        Self::open(hold, deadline)
+        Self::map(hold, protection, deadline)
     }
 
     /// The memory of a block that came in a message, where it lies.
     pub(crate) fn open(hold: Hold, deadline: &Deadline<'_>) -> Result<Self> {
+        Self::map(hold, Protection::ReadWrite, deadline)
+    }
+
+    fn map(hold: Hold, protection: Protection, deadline: &Deadline<'_>) -> Result<Self> {
         if hold.block().is(loan::LOAN) {
-            return borrowing::open(hold, deadline).map(Self::in_pool);
+            let heap = hold.heap().clone();
+            let opened = borrowing::open(hold, deadline).inspect_err(|_| cuda::upkeep::activate());
+            let memory = Self::in_pool(opened?);
+            cuda::answering::listen(&heap, deadline)
+                .or_report("lenders get their CUDA memory back only later");
+            return Ok(memory);
         }
         if !hold.block().is(Kind::DATA) {
             return Err(Error::Corrupt("a tensor lies in a block of the wrong kind"));
@@ -206,8 +224,9 @@ impl Memory {
         if hold.block().chunk.get() == 0 {
             return Self::in_heap(hold);
         }
-        let lease = chunk::open(hold, deadline)?;
-        if lease.place == Place::Pinned {
+        let lease = chunk::open(hold, protection, deadline)?;
+        cuda::upkeep::activate();
+        if lease.space == MemorySpace::Pinned {
             match chunk::pin_hint(&lease).by_whom.get() {
                 PinHint::NOBODY => {}
                 PinHint::USERS_OF_CUDA => chunk::pin_if_cuda_is_in_use(&lease, deadline),
@@ -241,7 +260,8 @@ impl Memory {
         let end = self.address + self.len as usize;
         let mut shared = SHARED.lock();
         let key = (self.address, end);
-        if let Some(known) = shared.get(&key).and_then(Weak::upgrade) {
+        let known = shared.get(&key).and_then(Weak::upgrade);
+        if let Some(known) = known.clone().filter(|known| !known.is_destroyed()) {
             drop(shared);
             // The other entry's hold covers whatever the streams are doing.
             drop(self.into_idle());
@@ -257,13 +277,17 @@ impl Memory {
         }
         shared.insert(key, Arc::downgrade(&memory));
         SHARED_COUNT.store(shared.len(), Relaxed);
+        drop(shared);
         memory
     }
 
     /// For memory that no stream will be using when the result is dropped.
     pub(crate) fn into_idle(mut self) -> Option<impl Send + Sync + 'static> {
         match std::mem::replace(&mut self.backing, Backing::Private(Vec::new())) {
-            Backing::Pool(lease) => Some(lease.into_idle()),
+            Backing::Pool(lease) => {
+                cuda::upkeep::activate();
+                Some(lease.into_idle())
+            }
             _ => None,
         }
     }
@@ -276,9 +300,19 @@ impl Memory {
         let shared = SHARED.lock();
         let nearest = shared.range(..=(range.start, usize::MAX)).rev();
         let candidates = nearest.take(if HAS_OVERLAPS.load(Relaxed) { usize::MAX } else { 1 });
-        candidates
-            .filter(|((_, end), _)| range.end <= *end)
-            .find_map(|(_, memory)| memory.upgrade())
+        let mut around = candidates.filter(|((_, end), _)| range.end <= *end);
+        let (key, found) = around.find_map(|(&key, memory)| Some((key, memory.upgrade()?)))?;
+        drop(shared);
+        if !found.is_destroyed() {
+            return Some(found);
+        }
+        SHARED.lock().remove(&key);
+        Self::containing(range)
+    }
+
+    /// Whether a reset of its device has destroyed it. Other memory may have its address by now.
+    fn is_destroyed(&self) -> bool {
+        self.lease().is_some_and(Lease::is_destroyed)
     }
 
     /// The first byte.
@@ -314,7 +348,7 @@ impl Memory {
 
     /// Whether it is host memory that this process has registered with the driver.
     pub fn is_pinned(&self) -> bool {
-        matches!(&self.backing, Backing::Pool(lease) if lease.place == Place::Pinned && chunk::is_pinned(lease))
+        matches!(&self.backing, Backing::Pool(lease) if lease.space == MemorySpace::Pinned && chunk::is_pinned(lease))
     }
 
     pub(crate) fn lease(&self) -> Option<&Lease> {
@@ -370,6 +404,9 @@ impl Drop for Memory {
             || self.is_shared && self.device == Device::Cpu;
         if was_in_heap && self.len >= WORTH_A_CALL {
             invalidate_registrations(self.address..self.address + self.len as usize);
+        }
+        if self.lease().is_some() {
+            cuda::upkeep::activate();
         }
         if self.is_shared {
             let mut shared = SHARED.lock();

@@ -9,13 +9,14 @@ use smallvec::SmallVec;
 use super::dtype::DType;
 use super::handle::{Tensor, dims};
 use super::layout::Layout;
-use super::memory::{Device, Memory};
+use super::memory::{Device, Memory, Readers};
 use super::plan::{Plan, Span};
 use super::view::{Sources, TypeTag, View};
 use crate::cuda::chunk::PinHint;
 use crate::cuda::device::Gpu;
-use crate::cuda::lease::{Lease, Place};
-use crate::cuda::{self, Keepalive, chunk, fence, loan, pool};
+use crate::cuda::lease::{Lease, MemorySpace};
+use crate::cuda::mapping::Protection;
+use crate::cuda::{self, Keepalive, chunk, loan, pool};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::Kind;
@@ -45,6 +46,10 @@ pub(crate) fn allocate(
     deadline: &Deadline<'_>,
 ) -> Result<SmallVec<[Memory; 1]>> {
     let mut memories = SmallVec::new();
+    // A request that fails may still have made a chunk.
+    let in_pool = |space, sizes: Vec<_>| {
+        pool::allocate(heap, space, &sizes, deadline).inspect_err(|_| cuda::upkeep::activate())
+    };
     for group in wanted.chunk_by(|a, b| a.0 == b.0) {
         let sizes = group.iter().map(|&(_, size)| size);
         match group[0].0 {
@@ -63,14 +68,13 @@ pub(crate) fn allocate(
                 }
             }
             Device::Cpu => {
-                for lease in pool::allocate(heap, Place::Pinned, &Vec::from_iter(sizes), deadline)?
-                {
+                for lease in in_pool(MemorySpace::Pinned, sizes.collect())? {
                     memories.push(pinned(lease, pinning, deadline)?);
                 }
             }
             Device::Cuda(index) => {
-                let place = Place::Device(Gpu::at(index)?.index);
-                let leases = pool::allocate(heap, place, &Vec::from_iter(sizes), deadline)?;
+                let space = MemorySpace::Device(Gpu::at(index)?.index);
+                let leases = in_pool(space, sizes.collect())?;
                 memories.extend(leases.into_iter().map(Memory::in_pool));
             }
         }
@@ -120,16 +124,14 @@ pub fn empty(
     Tensor::new(memory, 0, dtype, layout, TypeTag::default())
 }
 
-/// Shared copies of `views`. Those that overlap still do. Either this will `wait` for the streams
-/// of any CUDA views, or it keeps `sources` until they have been read. `pinning` is asked for each
-/// range of host memory, by its address.
+/// Shared copies of `views`. Those that overlap still do. CUDA copies are complete for every stream
+/// when this returns. `pinning` is asked for each range of host memory, by its address.
 ///
 /// # Safety
 /// `sources` must do what [`Sources`] asks of them.
 pub unsafe fn copies(
     views: &[View],
     pinning: impl Fn(usize) -> Pinning,
-    wait: bool,
     sources: &dyn Sources,
     deadline: &Deadline<'_>,
 ) -> Result<Vec<Tensor>> {
@@ -155,17 +157,9 @@ pub unsafe fn copies(
     }
     // SAFETY: the caller's. The targets' leases end only behind every stream.
     sources.while_readable(&mut || unsafe { plan.execute(views, deadline) })?;
-    let mut fences = Vec::new();
     for lane in plan.spans.chunk_by(Span::has_lane_of) {
         let (Device::Cuda(index), stream) = (lane[0].device, lane[0].stream) else { continue };
-        if wait {
-            deadline.detach(|| stream.open(index)?.synchronise())?;
-        } else {
-            fences.push(fence::place(&heap, index, stream, deadline)?.0);
-        }
-    }
-    if !fences.is_empty() {
-        fence::keep_until(&heap, fences, sources.keep());
+        deadline.detach(|| stream.open(index)?.synchronise())?;
     }
     plan.placements.sort_unstable_by_key(|placement| placement.view);
     let mut placements = plan.placements.iter().peekable();
@@ -195,14 +189,43 @@ pub unsafe fn lend(
     owner: Keepalive,
     deadline: &Deadline<'_>,
 ) -> Result<Option<Tensor>> {
-    let start = view.range().start;
-    let lease = loan::lend(&registry::home()?, start, view.layout.span(), owner, deadline)?;
+    let (heap, start) = (registry::home()?, view.range().start);
+    let mailbox = || cuda::answering::listen(&heap, deadline);
+    let lease = loan::lend(&heap, (start, view.layout.span()), owner, mailbox, deadline)?;
     let lent = |lease| {
         let (memory, offset) =
             (Memory::in_pool(lease).into_shared(), (view.address - start) as u64);
         Tensor::new(memory, offset, view.dtype, view.layout.clone(), view.type_tag)
     };
     lease.map(lent).transpose()
+}
+
+/// Tensors on the bytes of shared `views` that nobody will write again, through which no write reaches
+/// another process. Nothing large is copied. If other processes read those bytes too, host memory is
+/// copied on write, and device memory is read-only.
+pub fn private_views(
+    views: &[View],
+    has_other_readers: bool,
+    deadline: &Deadline<'_>,
+) -> Result<Vec<Tensor>> {
+    let protection = if has_other_readers { Protection::ReadOnly } else { Protection::ReadWrite };
+    let not_shared = || Error::Invalid("the tensor must come from tensorhop.empty".into());
+    let mut listed = Vec::new();
+    for view in views {
+        let shared = view.shared_memory().ok_or_else(not_shared)?;
+        let hold = shared.hold().filter(|it| it.block().is(Kind::DATA)).ok_or_else(not_shared)?;
+        listed.push((hold.duplicate(deadline)?, (view.address - shared.address()) as u64));
+    }
+    if !listed.is_sorted_by(|a, b| Arc::ptr_eq(a.0.heap(), b.0.heap())) {
+        return Err(Error::Invalid("the tensors must come from one process".into()));
+    }
+    let extents = listed.iter().filter_map(|(hold, _)| hold.heap().extent(hold.block()).ok());
+    let mut readers = if has_other_readers { Readers::many_over(extents) } else { Readers::One };
+    let open = |((hold, offset), view): (_, &View)| {
+        let memory = Arc::new(Memory::open_copy(hold, &mut readers, protection, deadline)?);
+        Tensor::new(memory, offset, view.dtype, view.layout.clone(), view.type_tag)
+    };
+    listed.into_iter().zip(views).map(open).collect()
 }
 
 /// The same tensor in pinned memory that is not shared, with no copy. `None` unless it was made

@@ -158,8 +158,12 @@ fn a_copy_whose_size_is_damaged_is_not_read() {
     isolated(|| {
         let copy = block(70_000);
         copy.block().size.init(3 << 30);
-        let opened =
-            Memory::open_copy(copy.duplicate(&forever()).unwrap(), &mut Readers::One, &forever());
+        let opened = Memory::open_copy(
+            copy.duplicate(&forever()).unwrap(),
+            &mut Readers::One,
+            crate::cuda::mapping::Protection::ReadWrite,
+            &forever(),
+        );
         assert!(matches!(opened, Err(Error::Corrupt(_))));
     });
 }

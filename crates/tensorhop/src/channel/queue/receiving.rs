@@ -73,6 +73,23 @@ impl Queue {
     /// Waits for a message, then takes up to `most` of those that are ready.
     #[inline]
     pub fn take(&self, most: usize, deadline: &Deadline<'_>) -> Result<Deliveries> {
+        self.take_by(most, deadline, deadline)
+    }
+
+    /// The same, but the timeout is only for a message to be sent. Its sender's streams are then waited
+    /// for however long they take, so a queue that is not empty gives its only reader a message.
+    #[inline]
+    pub fn take_sent(&self, most: usize, deadline: &Deadline<'_>) -> Result<Deliveries> {
+        self.take_by(most, deadline, &deadline.without_limit())
+    }
+
+    #[inline]
+    fn take_by(
+        &self,
+        most: usize,
+        deadline: &Deadline<'_>,
+        for_streams: &Deadline<'_>,
+    ) -> Result<Deliveries> {
         let heap = self.channel.heap();
         if most == 0 {
             return Err(Error::Invalid("max_items must be at least 1".into()));
@@ -94,7 +111,7 @@ impl Queue {
                 Err(error) => return Err(error),
                 Ok(Some(Found::Unready(fence))) => {
                     let began = *unready_since.get_or_insert_with(Instant::now);
-                    match fences::await_fence(heap, fence, began, deadline)? {
+                    match fences::await_fence(heap, fence, began, for_streams)? {
                         Waited::Progress => {}
                         Waited::SenderDied => taking.dead_sender = fence.sender,
                         Waited::TimedOut => return Err(Error::Empty),
