@@ -101,6 +101,7 @@ bench: $(NATIVE)
 	$(BIN)/tensorhop bench
 	$(BIN)/python benches/programs.py
 	$(BIN)/python benches/first_message.py
+	$(BIN)/python benches/fork.py
 	$(BIN)/python benches/resources.py
 	$(BIN)/python benches/scale.py
 	$(BIN)/python benches/frozen.py

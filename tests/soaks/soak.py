@@ -8,9 +8,12 @@ word of it has one writer at a time, and is written with one store.
 
 For the first half of the kills only producers die, and no message may be missing. After that, each
 killed consumer excuses one message, if it was inside `get` or had not yet entered what that gave.
+
+A quarter of the workers close their descriptors, as daemons do, and some consumers fork.
 """
 
 import argparse
+import itertools
 import mmap
 import os
 import random
@@ -19,7 +22,7 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -70,6 +73,16 @@ def verify(sender: int, index: int, arrays: list[Any]) -> None:
         raise SoakError(f"message {index} of producer {sender} is torn")
 
 
+def overwrite_in_a_child(messages: Iterable[Any]) -> None:
+    """The copies among them must be none the worse for it."""
+    if not (child := os.fork()):
+        for _, _, arrays in messages:
+            for array in itertools.filterfalse(tensorhop.is_shared, arrays):
+                array.fill(-1)
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
 class Soak:
     """The queue, its workers and the accounts. Every worker ever started has its own number."""
 
@@ -108,6 +121,8 @@ class Soak:
             kept.append(message)
             if len(kept) > KEPT:
                 verify(*kept.popleft())
+            if me % 4 == 1 and self.done[me] % 16 == 0:
+                overwrite_in_a_child(kept)
             self.is_taking[me] = True
 
     def start(self, role: Callable[[int], None]) -> None:
@@ -176,6 +191,8 @@ class Soak:
 
 def work(role: Callable[[int], None], number: int) -> NoReturn:
     try:
+        if number % 4 == 2:
+            os.closerange(3, 1024)
         role(number)
         os._exit(0)
     finally:

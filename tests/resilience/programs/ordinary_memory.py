@@ -148,7 +148,9 @@ def is_in_core_dumps(array):
 
 
 def core_dumps():
-    arrays = [*received(np.ones(MIB)), tensorhop.empty(MIB, "u1")]
+    latest = tensorhop.Latest()
+    latest.publish(np.ones(MIB))
+    arrays = [*received(np.ones(MIB)), tensorhop.empty(MIB, "u1"), latest.get()[1]]
     assert all(map(is_in_core_dumps, arrays))
     assert in_a_child(int) == 0 and all(map(is_in_core_dumps, arrays))
 

@@ -299,6 +299,12 @@ impl Mapping {
         }
     }
 
+    /// A core dump leaves out a private mapping of a file unless that has copied a page, so this
+    /// copies the one at `offset`.
+    pub(crate) fn include_in_core_dumps(&self, offset: u64) {
+        let _ = self.make_copies(offset..offset + page_size());
+    }
+
     /// Replaces the pages of a range with huge ones that have the same bytes. Each must have a page.
     pub(super) fn collapse(&self, range: Range<u64>) -> io::Result<()> {
         const MADV_COLLAPSE: i32 = 25;

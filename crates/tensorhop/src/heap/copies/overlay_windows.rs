@@ -76,11 +76,14 @@ impl Overlays {
         let found = self.lanes.iter().position(|lane| lane.arena == arena && lane.is_free(&range));
         let place = found.or_else(|| self.add_lane(arena, new_window))?;
         let lane = &mut self.lanes[place];
-        // A piece is far larger than many values, and would be charged in full.
-        if !lane.window.is_mapped(&range) && limits::is_private_memory_limited() {
-            return None;
+        if !lane.window.is_mapped(&range) {
+            // A piece is far larger than many values, and would be charged in full.
+            if limits::is_private_memory_limited() {
+                return None;
+            }
+            lane.window.map(range.clone()).ok()?;
+            lane.window.include_in_core_dumps(range.end - page_size());
         }
-        lane.window.map(range.clone()).ok()?;
         lane.lent.insert(range.start, range.end);
         Some(Pages { window: lane.window.clone(), range, faults: self.faults })
     }

@@ -60,7 +60,10 @@ impl Windows {
         if window.is_none() && count::mappings() < MAX_MAPPINGS {
             let file = hold.heap().file();
             let mapping = file.and_then(|file| Mapping::new(file, range.clone(), Access::Private));
-            let new = |mapping| Window { mapping, start: range.start, _counted: Counted::new() };
+            let new = |mapping: Mapping| {
+                mapping.include_in_core_dumps(mapping.len() - page_size());
+                Window { mapping, start: range.start, _counted: Counted::new() }
+            };
             *window = mapping.map(new).map(Arc::new).ok();
         }
         match window.clone() {
