@@ -27,8 +27,18 @@ def test_a_backlog_may_be_larger_than_either_side_s_address_space(run, size):
     run("backlog_beyond_the_address_space", size)
 
 
-def test_a_message_that_cannot_be_mapped_stays_first_in_its_queue(run):
-    run("message_waits_for_address_space")
+@pytest.mark.parametrize("size", [100 * KIB, 5 * MIB])
+def test_so_may_a_store(run, size):
+    run("store_beyond_the_address_space", size)
+
+
+def test_so_may_the_calls_that_wait_for_a_server(run):
+    run("tasks_beyond_the_address_space")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_message_that_cannot_be_mapped_stays_first_in_its_queue(run, count):
+    run("message_waits_for_address_space", count)
 
 
 @pytest.mark.real_kernel
@@ -63,7 +73,9 @@ def test_a_fork_loses_no_write_of_another_thread(run):
     run("writer_beside_a_fork")
 
 
-@pytest.mark.parametrize("obstacle", ["closed descriptors", "ulimit -d", "ulimit -v"])
+@pytest.mark.parametrize(
+    "obstacle", ["closed descriptors", "ulimit -d", "ulimit -v", "ulimit -d and -v"]
+)
 @pytest.mark.real_kernel
 def test_a_copy_stays_private_when_it_cannot_be_mapped_again(run, obstacle):
     run("private_despite", obstacle)
@@ -71,8 +83,14 @@ def test_a_copy_stays_private_when_it_cannot_be_mapped_again(run, obstacle):
 
 @pytest.mark.skipif(not has_io_uring(), reason="io_uring is turned off")
 @pytest.mark.real_kernel
-def test_pages_that_the_kernel_has_pinned_stay_the_parent_s(run):
-    run("pinned_by_the_kernel")
+@pytest.mark.parametrize("program", ["pinned_by_the_kernel", "pinned_with_no_descriptor_to_ask"])
+def test_pages_that_the_kernel_has_pinned_stay_the_parent_s(run, program):
+    run(program)
+
+
+@pytest.mark.real_kernel
+def test_so_do_all_pages_while_direct_io_may_be_under_way(run):
+    run("open_for_direct_io")
 
 
 @pytest.mark.real_kernel
@@ -97,6 +115,11 @@ def test_a_process_without_descriptors_never_takes_the_living_for_dead(run):
 @pytest.mark.real_kernel
 def test_the_workers_of_a_daemon_use_what_it_inherited_and_may_be_killed(run):
     run("daemon_s_workers")
+
+
+@pytest.mark.real_kernel
+def test_a_daemon_s_fork_that_fails_keeps_nothing(run):
+    run("daemon_s_fork_fails")
 
 
 @pytest.mark.real_kernel

@@ -7,8 +7,8 @@ import struct
 from typing import NamedTuple
 
 _NUMBERS = {
-    "x86_64": {"madvise": 28, "fallocate": 285, "fcntl": 72, "prctl": 157},
-    "aarch64": {"madvise": 233, "fallocate": 47, "fcntl": 25, "prctl": 167},
+    "x86_64": {"madvise": 28, "fallocate": 285, "fcntl": 72, "prctl": 157, "clone": 56},
+    "aarch64": {"madvise": 233, "fallocate": 47, "fcntl": 25, "prctl": 167, "clone": 220},
 }
 _LOAD, _IF_EQUAL, _IF_ABOVE, _RETURN = 0x20, 0x15, 0x25, 0x06
 _FAIL, _ALLOW = 0x0005_0000, 0x7FFF_0000
@@ -37,6 +37,8 @@ BEFORE_5_14 = [_advice(number, errno.EINVAL) for number in (22, 23, 25)]
 FAST_TIMER = [Rule("fallocate", 3, _IF_ABOVE, 64 << 10, errno.EINTR)]
 # It has no MADV_REMOVE either.
 GVISOR = [*BEFORE_5_14, _advice(9, errno.ENOSYS)]
+# The flags with which the C library forks.
+NO_MORE_PROCESSES = [Rule("clone", 0, _IF_EQUAL, 0x0120_0011, errno.EAGAIN)]
 # gVisor as of 2022 refuses F_OFD_SETLK.
 NO_OFD_LOCKS = [Rule("fcntl", 1, _IF_EQUAL, 37, errno.EINVAL)]
 

@@ -19,6 +19,7 @@ from support.heap_probes import (
     MIB,
     heap_pages,
     idle,
+    raises,
     started,
     status,
     stop,
@@ -78,9 +79,26 @@ def backlog_beyond_the_address_space(size):
     assert len(bytearray(40 * MIB)) and not tensorhop.stats().errors
 
 
-def message_waits_for_address_space():
+def store_beyond_the_address_space(size):
+    store, count = tensorhop.Store(), 300 * MIB // size
+    finish(started(store.update, ((n, np.full(size, n % 251, "u1")) for n in range(count))))
+    leave_room(resource.RLIMIT_AS, "VmSize", 160 * MIB)
+    assert all(store[number][-1] == number % 251 for number in store) and len(store) == count
+    assert len(bytearray(40 * MIB))
+
+
+def tasks_beyond_the_address_space():
+    limit = resource.RLIMIT_AS, "VmSize", 160 * MIB
+    service = tensorhop.Service()
+    calls = [service.submit(np.full(MIB, number % 251, "u1")) for number in range(300)]
+    server = started(lambda: (leave_room(*limit), service.serve(lambda array: int(array[-1]))))
+    assert [call.result(DEADLINE) for call in calls] == [number % 251 for number in range(300)]
+    kill(server)
+
+
+def message_waits_for_address_space(count):
     queue = tensorhop.Queue(maxbytes=100 * MIB)
-    finish(started(lambda: [queue.put(np.full(8 * MIB, number, "u1")) for number in (1, 2)]))
+    finish(started(lambda: [queue.put(np.full(8 * MIB, n, "u1")) for n in range(count)]))
     for room in range(1, 40):
         leave_room(resource.RLIMIT_AS, "VmSize", room * MIB // 2)
         try:
@@ -89,7 +107,7 @@ def message_waits_for_address_space():
         except MemoryError as error:
             assert "ulimit -v" in str(error)
     resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
-    assert room > 1 and first[-1] == 1 and queue.get()[-1] == 2
+    assert room > 1 and first[-1] == 0 and queue.qsize() == count - 1
 
 
 def address_space_comes_back():
@@ -156,13 +174,19 @@ def core_dumps():
 
 
 def writer_beside_a_fork():
+    def write(array, rounds, has_forked):
+        while not has_forked.is_set():
+            rounds.append(np.add(array, 1, out=array) is array)
+
     for _ in range(10):
-        (array,) = received(np.zeros(MIB, "i8"))
-        writer = threading.Thread(target=lambda: [np.add(array, 1, out=array) for _ in range(20)])  # noqa: B023
+        (array,), rounds, has_forked = received(np.zeros(MIB, "i8")), [], threading.Event()
+        writer = threading.Thread(target=write, args=(array, rounds, has_forked))
         writer.start()
+        wait_until(rounds.__len__)
         assert in_a_child(int) == 0
+        has_forked.set()
         writer.join()
-        assert array.min() == array.max() == 20
+        assert array.min() == array.max() == len(rounds)
 
 
 def assert_private(array, generations=2):
@@ -194,6 +218,9 @@ def private_despite(obstacle):
         os.closerange(3, 1024)
     elif obstacle == "ulimit -d":
         leave_room(resource.RLIMIT_DATA, "VmData", 4 * MIB)
+    elif obstacle == "ulimit -d and -v":
+        leave_room(resource.RLIMIT_DATA, "VmData", 4 * MIB)
+        leave_room(resource.RLIMIT_AS, "VmSize", 1000 * MIB)
     else:
         leave_room(resource.RLIMIT_AS, "VmSize", 4 * MIB)
     assert_private(array)
@@ -215,6 +242,26 @@ def pinned_by_the_kernel():
         kill(child)
     with_copy = size_of("RssAnon")
     wait_until(lambda: size_of("RssAnon") < with_copy - 30 * MIB, "the end of the children's copy")
+
+
+def pinned_with_no_descriptor_to_ask():
+    (array,) = received(np.ones(MIB, "u1"))
+    device, limits = FixedBuffer(array), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    assert in_a_child(lambda: array.fill(7)) == 0
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    array += 1
+    assert device.read() == b"\2" * MIB
+
+
+def open_for_direct_io():
+    (array,) = received(np.ones(MIB, "u1"))
+    direct = os.pipe2(os.O_DIRECT)
+    assert_private(array)
+    assert used() >= MIB
+    os.closerange(direct[0], direct[1] + 1)
+    assert_private(array)
+    assert used() < MIB
 
 
 def registered_with_cuda():
@@ -307,6 +354,17 @@ def daemon_s_workers():
 
     assert in_a_child(daemon) == 0
     assert used() == baseline
+
+
+def daemon_s_fork_fails():
+    kept = [tensorhop.empty(8 * MIB, "u1")]
+    tensorhop.stats()
+    os.closerange(3, 1024)
+    seccomp.impose(seccomp.NO_MORE_PROCESSES)
+    with raises(BlockingIOError):
+        os.fork()
+    kept.clear()
+    assert used() < MIB and len(tensorhop.stats().heaps[0].processes) == 1
 
 
 def until_it_has_slept(process):

@@ -7,7 +7,7 @@ pub(crate) mod holds;
 pub(crate) mod joined;
 pub(crate) mod kind;
 pub(crate) mod layout;
-mod mapped;
+pub(crate) mod mapped;
 pub(crate) mod members;
 pub(crate) mod registry;
 pub(crate) mod state;

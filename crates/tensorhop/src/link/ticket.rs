@@ -135,10 +135,14 @@ impl Ticket {
         heap: &'a Heap,
         deadline: &Deadline<'_>,
     ) -> Result<Option<(ArenaTxn<'a>, &'a HoldRecord)>> {
-        let record = heap.used_hold(self.record).filter(|_| self.secret & IS_TICKET != 0);
-        let Some(record) = record else { return Ok(None) };
-        let txn = heap.begin(arena_of_hold(self.record), deadline)?;
-        Ok((record.tag.get() == self.secret).then_some((txn, record)))
+        let arena = arena_of_hold(self.record);
+        if self.secret & IS_TICKET == 0 || heap.arenas().nth(arena).is_none() {
+            return Ok(None);
+        }
+        // First, since that maps the record or fails.
+        let txn = heap.begin(arena, deadline)?;
+        let record = heap.used_hold(self.record).filter(|it| it.tag.get() == self.secret);
+        Ok(record.map(|record| (txn, record)))
     }
 
     /// Whether it can still be redeemed.

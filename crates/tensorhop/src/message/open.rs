@@ -20,7 +20,6 @@ use crate::cuda::mapping::Protection;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::layout::{Block, BlockId, arena_of_block};
-use crate::heap::tables::Tables;
 use crate::heap::{Heap, Hold};
 use crate::tensor::handle::Tensor;
 use crate::tensor::memory::{Device, Memory, Readers};
@@ -97,18 +96,18 @@ impl Contents {
 }
 
 /// Copies a structure out of a message's manifest, `skip` bytes in.
-fn peek<T: FromBytes>(tables: &Tables, message: u32, skip: u64) -> Result<T> {
-    let block = tables.block(message)?;
+fn peek<T: FromBytes>(heap: &Heap, message: u32, skip: u64) -> Result<T> {
+    let block = heap.block(message)?;
     if !block.is(MESSAGE) {
         return Err(malformed());
     }
     let skip = block.view::<MessageView>().manifest_at.get().saturating_add(skip);
-    tables.read(tables.offset_in::<T>(block, skip)?)
+    heap.read_in(block, skip)
 }
 
 /// What a message counts for in a queue with a limit on bytes. A damaged one is nothing.
-pub(crate) fn bytes_of(tables: &Tables, message: u32) -> Result<u64> {
-    match peek::<Counts>(tables, message, 0) {
+pub(crate) fn bytes_of(heap: &Heap, message: u32) -> Result<u64> {
+    match peek::<Counts>(heap, message, 0) {
         Err(Error::Corrupt(_)) => Ok(0),
         other => other.map(|counts| counts.bytes),
     }
@@ -147,11 +146,11 @@ pub(crate) fn copy_manifest(message: &Hold) -> Result<ManifestBytes> {
 
 /// The same for a message that the caller keeps with no hold.
 #[inline]
-fn copy_kept_manifest(tables: &Tables, message: &Block) -> Result<ManifestBytes> {
-    let extent = tables.extent(message)?;
+fn copy_kept_manifest(heap: &Heap, message: &Block) -> Result<ManifestBytes> {
+    let extent = heap.extent(message)?;
     let size = extent.end - extent.start;
-    // SAFETY: it is mapped during the call.
-    tables.mapping.with(extent, |address| unsafe { copy_manifest_at(message, address, size) })?
+    // SAFETY: it is borrowed until the end of the statement.
+    unsafe { copy_manifest_at(message, heap.borrow(extent)?.address, size) }
 }
 
 /// Opens a message that `keeper` keeps, with no lock and no hold. All its tensors must be copies in
@@ -187,14 +186,14 @@ pub(crate) fn nowhere(uuid: Option<[u8; 16]>) -> Result<Arc<Memory>> {
 
 /// A fence of the message that its sender's stream has not reached. Damage is left for `open` to
 /// report, since a message that can never be taken would block its queue.
-pub(crate) fn pending_fence(tables: &Tables, message: u32) -> Option<Fence> {
-    if tables.block(message).ok()?.view::<MessageView>().fences.get() == 0 {
+pub(crate) fn pending_fence(heap: &Heap, message: u32) -> Option<Fence> {
+    if heap.block(message).ok()?.view::<MessageView>().fences.get() == 0 {
         return None;
     }
     let at = |index: u32| size_of::<Counts>() as u64 + u64::from(index) * size_of::<Fence>() as u64;
-    (0..peek::<Counts>(tables, message, 0).ok()?.fences)
-        .map_while(|index| peek::<Fence>(tables, message, at(index)).ok())
-        .find(|fence| fence.is_pending(tables))
+    (0..peek::<Counts>(heap, message, 0).ok()?.fences)
+        .map_while(|index| peek::<Fence>(heap, message, at(index)).ok())
+        .find(|fence| fence.is_pending(heap))
 }
 
 /// [`Delivery::await_streams`] for a message that the caller keeps.

@@ -1,8 +1,6 @@
 //! A mapped file whose structures are reached by checked offsets.
 #![allow(unsafe_code)]
 
-use zerocopy::FromBytes;
-
 use super::fields::Shared;
 use crate::error::{Error, Result};
 use crate::sys::sparse::SparseMapping;
@@ -21,14 +19,6 @@ impl Region {
         let end = offset.saturating_add(size_of::<T>() as u64);
         // SAFETY: mapped for good and aligned, and any bytes are a valid `Shared` value.
         Ok(unsafe { &*(self.mapping.map_for_good(offset..end)? as *const T) })
-    }
-
-    /// A copy of the value at `offset`, which leaves that part free to be unmapped.
-    #[inline]
-    pub(crate) fn read<T: FromBytes>(&self, offset: u64) -> Result<T> {
-        // SAFETY: it is mapped meanwhile, and any bytes are a `T`.
-        let read = |address| unsafe { (address as *const T).read_unaligned() };
-        self.mapping.with(offset..offset.saturating_add(size_of::<T>() as u64), read)
     }
 
     #[inline]

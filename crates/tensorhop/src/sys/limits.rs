@@ -35,15 +35,18 @@ pub(crate) fn file_size() -> Option<u64> {
     getrlimit(Resource::Fsize).current
 }
 
-/// Whether a private mapping takes from a limit even where it is never written: under `ulimit -v`,
-/// `ulimit -d` or strict overcommit.
+/// Whether a private mapping takes from a limit even where it is never written.
 pub(crate) fn is_private_memory_limited() -> bool {
+    address_space().is_some() || has_limit_on_private_memory_alone()
+}
+
+/// `ulimit -d` and strict overcommit, which leave a shared mapping of the heap out.
+pub(super) fn has_limit_on_private_memory_alone() -> bool {
     const UNKNOWN: u64 = u64::MAX;
     const STRICT: u64 = 2;
     static OVERCOMMIT: AtomicU64 = AtomicU64::new(UNKNOWN);
     if OVERCOMMIT.load(Relaxed) == UNKNOWN {
         OVERCOMMIT.store(number(Path::new("/proc/sys/vm/overcommit_memory")).unwrap_or(0), Relaxed);
     }
-    OVERCOMMIT.load(Relaxed) == STRICT
-        || address_space().or(getrlimit(Resource::Data).current).is_some()
+    OVERCOMMIT.load(Relaxed) == STRICT || getrlimit(Resource::Data).current.is_some()
 }

@@ -57,6 +57,41 @@ pub(crate) fn is_claimed(file: &Kept, byte: u32) -> Option<bool> {
     Some(lock.l_type != libc::F_UNLCK as _)
 }
 
+/// Tells a parent whether its fork has made a child, which a fork handler is not told. It is a segment of
+/// System V shared memory, since that takes no descriptor and the kernel counts who has it attached.
+pub(crate) struct ForkToken {
+    id: libc::c_int,
+    address: usize,
+}
+
+impl ForkToken {
+    pub(crate) fn new() -> Option<Self> {
+        // SAFETY: the kernel picks the address. Once removed, the segment goes with its last user.
+        unsafe {
+            let id = Some(libc::shmget(libc::IPC_PRIVATE, 1, 0o600)).filter(|&id| id >= 0)?;
+            let address = libc::shmat(id, std::ptr::null(), libc::SHM_RDONLY) as usize;
+            libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+            (address != usize::MAX).then(|| Self { id, address })
+        }
+    }
+
+    /// Whether it is certain that no other process has it.
+    pub(crate) fn is_only_here(&self) -> bool {
+        // SAFETY: the structure is plain data, which the call fills in.
+        unsafe {
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            libc::shmctl(self.id, libc::IPC_STAT, &mut status) == 0 && status.shm_nattch == 1
+        }
+    }
+}
+
+impl Drop for ForkToken {
+    fn drop(&mut self) {
+        // SAFETY: nothing points into it.
+        unsafe { libc::shmdt(self.address as *const _) };
+    }
+}
+
 /// The number of this process's PID namespace, or 0 if that is not known.
 pub(crate) fn pid_namespace() -> u32 {
     rustix::fs::stat("/proc/self/ns/pid").map_or(0, |it| it.st_ino.try_into().unwrap_or(0))

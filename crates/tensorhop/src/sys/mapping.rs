@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::thread::futex;
 
+use super::limits;
 use crate::error::{During, Error, Result};
 
 /// The size of a huge page, where ordinary ones have 4 KiB.
@@ -204,7 +205,11 @@ impl Mapping {
         let private = Access::Private;
         match Self::new(file, offset..offset + self.len(), private) {
             // In place it needs no further address space, and the kernel checks that limit first.
-            Err(_) if super::limits::address_space().is_some() => {
+            // It would skip `ulimit -d`, and might fail on strict overcommit only after unmapping.
+            Err(_)
+                if limits::address_space().is_some()
+                    && !limits::has_limit_on_private_memory_alone() =>
+            {
                 let (here, flags) = (self.address as *mut _, private.sharing() | MapFlags::FIXED);
                 invalidate_registrations(self.addresses());
                 // SAFETY: the range is ours, and every address keeps the value that it had.

@@ -2,10 +2,11 @@
 //!
 //! A device keeps the pages that were registered with it, whatever is mapped there later. There is no
 //! one place to ask. Linux counts those of RDMA in `VmPin`, but does not say where they are. An io_uring
-//! lists its buffers in `fdinfo`, and CUDA's driver answers page by page.
+//! lists its buffers in `fdinfo`, and CUDA's driver answers page by page. Nothing shows the pages of
+//! direct I/O that is under way, but it needs a descriptor with `O_DIRECT`.
 #![allow(unsafe_code)]
 
-use std::ffi::c_uint;
+use std::ffi::{OsStr, c_uint};
 use std::ops::Range;
 use std::path::Path;
 
@@ -25,14 +26,23 @@ pub(crate) fn loaded_cuda_driver() -> Option<Library> {
     unsafe { Library::open(Some(CUDA_DRIVER), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
 }
 
-fn has_pinned_pages() -> bool {
-    let status = std::fs::read("/proc/self/status").unwrap_or_default();
+/// `None` if that cannot be read.
+fn has_pinned_pages() -> Option<bool> {
+    let status = std::fs::read("/proc/self/status").ok()?;
     let status = String::from_utf8_lossy(&status);
     let pinned = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
-    pinned.is_some_and(|size| size.split_whitespace().next() != Some("0"))
+    Some(pinned.is_some_and(|size| size.split_whitespace().next() != Some("0")))
 }
 
-/// The fixed buffers of this process's io_urings. `None` if a ring was too busy to list them.
+fn is_for_direct_io(fd: &OsStr) -> bool {
+    // SAFETY: the command takes no argument, and is harmless for any number.
+    let flags = |fd| unsafe { libc::fcntl(fd, libc::F_GETFL) };
+    let flags = fd.to_str().and_then(|fd| fd.parse().ok()).map(flags);
+    flags.is_some_and(|flags| flags >= 0 && flags & libc::O_DIRECT != 0)
+}
+
+/// The fixed buffers of this process's io_urings. `None` if they could not be listed, or if a disk may
+/// be writing to any page right now.
 fn fixed_buffers() -> Option<Vec<Range<usize>>> {
     let buffer = |line: &str| {
         let (address, len) = line.split_once(": 0x")?.1.split_once('/')?;
@@ -40,7 +50,8 @@ fn fixed_buffers() -> Option<Vec<Range<usize>>> {
         Some(start..start + len.parse::<usize>().ok()?)
     };
     let mut buffers = Vec::new();
-    for fd in std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
+    for fd in std::fs::read_dir("/proc/self/fd").ok()? {
+        let fd = fd.ok().filter(|fd| !is_for_direct_io(&fd.file_name()))?;
         if std::fs::read_link(fd.path()).is_ok_and(|it| it.as_os_str() == "anon_inode:[io_uring]") {
             let info = std::fs::read(Path::new("/proc/self/fdinfo").join(fd.file_name())).ok()?;
             let info = String::from_utf8_lossy(&info);
@@ -64,7 +75,10 @@ impl Pinned {
             let ask = *unsafe { driver.get::<PointerAttributes>("cuPointerGetAttributes") }.ok()?;
             Some((ask, driver))
         });
-        Self { ranges: if has_pinned_pages() { None } else { fixed_buffers() }, cuda }
+        Self {
+            ranges: if has_pinned_pages() == Some(false) { fixed_buffers() } else { None },
+            cuda,
+        }
     }
 
     /// Whether any of these bytes may be pinned.

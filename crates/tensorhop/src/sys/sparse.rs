@@ -13,7 +13,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromZeros;
 
@@ -33,6 +33,8 @@ const MAPPED: u8 = 1;
 const IN_USE: u8 = 2;
 const FOR_GOOD: u8 = 3;
 
+const IS_UNMAPPING: u32 = 1 << 31;
+
 /// A process may have 65,530 mappings by default. So once this many pieces are mapped, they are
 /// mapped in pairs, then in fours and so on, and scattered ones soon merge.
 const SCATTERED: usize = 1024;
@@ -47,9 +49,12 @@ static UNUSED: AtomicU64 = AtomicU64::new(0);
 #[inline]
 pub(crate) fn note_unused(bytes: u64) -> bool {
     let most = MAY_BE_UNUSED.load(Relaxed);
-    most != u64::MAX
-        && UNUSED.fetch_add(bytes, Relaxed).saturating_add(bytes) > most
-        && UNUSED.swap(0, Relaxed) != 0
+    most != u64::MAX && UNUSED.fetch_add(bytes, Relaxed).saturating_add(bytes) > most
+}
+
+/// Starts that count again.
+pub(crate) fn note_unmapped() {
+    UNUSED.store(0, Relaxed);
 }
 
 /// The most to map at a time, for work that can be done in steps. It is whole pieces.
@@ -66,6 +71,8 @@ pub(crate) struct SparseMapping {
     states: Box<[AtomicU8]>,
     /// The places in `states` of the mapped pieces. Its lock covers every change of state.
     mapped: Guarded<BTreeSet<usize>>,
+    /// Their number, and `IS_UNMAPPING`.
+    borrowers: AtomicU32,
     file: Arc<Kept>,
     access: Access,
     /// It is taken only by `into_mappings`.
@@ -103,7 +110,7 @@ impl SparseMapping {
         // SAFETY: it is never dropped, and is used only for pieces that are mapped.
         let whole = ManuallyDrop::new(unsafe { Mapping::from_raw(origin, part.end) });
         let (first, mapped, claim) = (first as usize, Guarded::default(), Some(claim));
-        Ok(Self { whole, first, states, mapped, file, access, claim })
+        Ok(Self { whole, first, states, mapped, borrowers: 0.into(), file, access, claim })
     }
 
     pub(crate) fn file(&self) -> &Arc<Kept> {
@@ -139,7 +146,7 @@ impl SparseMapping {
         self.is_at_least(bytes, MAPPED)
     }
 
-    /// The address of `bytes`. The caller must name them to each `unmap_unused` while it uses that.
+    /// The address of `bytes`. While it uses that, the caller must borrow, or name them to `unmap_unused`.
     #[inline]
     pub(crate) fn map(&self, bytes: Range<u64>) -> Result<usize> {
         self.reach(bytes, MAPPED)
@@ -159,15 +166,24 @@ impl SparseMapping {
         Ok(self.address_of(bytes.start))
     }
 
-    /// Calls `read` with the address of `bytes`, which is valid until it returns. It must be brief,
-    /// and must not map anything.
+    /// Keeps `unmap_unused` from doing anything, until `end_borrow`. That must come soon.
     #[inline]
-    pub(crate) fn with<T>(&self, bytes: Range<u64>, read: impl FnOnce(usize) -> T) -> Result<T> {
-        let mut mapped = (!self.is_at_least(&bytes, FOR_GOOD)).then(|| self.mapped.lock());
-        if let Some(mapped) = mapped.as_mut().filter(|_| !self.is_mapped(&bytes)) {
-            self.raise(mapped, &bytes, MAPPED)?;
+    pub(crate) fn begin_borrow(&self) {
+        // Acquires the states that an earlier unmapping left.
+        if self.borrowers.fetch_add(1, Acquire) & IS_UNMAPPING != 0 {
+            drop(self.mapped.lock());
         }
-        Ok(read(self.address_of(bytes.start)))
+    }
+
+    #[inline]
+    pub(crate) fn end_borrow(&self) {
+        // Releases the borrower's reads to `unmap_unused`.
+        self.borrowers.fetch_sub(1, Release);
+    }
+
+    /// In a forked child, the threads that had borrowed are gone.
+    pub(crate) fn forget_borrowers(&self) {
+        self.borrowers.store(0, Relaxed);
     }
 
     #[cold]
@@ -227,9 +243,12 @@ impl SparseMapping {
     ///
     /// # Safety
     /// `in_use` must cover all that is still used of what [`map`](Self::map) gave, and no thread may
-    /// call that for other bytes meanwhile.
-    pub(crate) unsafe fn unmap_unused(&self, in_use: impl Iterator<Item = Range<u64>>) {
+    /// call that for other bytes meanwhile, unless it is borrowing. If one is, this returns false.
+    pub(crate) unsafe fn unmap_unused(&self, in_use: impl Iterator<Item = Range<u64>>) -> bool {
         let mut mapped = self.mapped.lock();
+        if self.borrowers.compare_exchange(0, IS_UNMAPPING, Acquire, Relaxed).is_err() {
+            return false;
+        }
         for states in in_use.filter_map(|bytes| self.states.get(self.pieces(&bytes))) {
             let temporary = states.iter().filter(|it| it.load(Relaxed) == MAPPED);
             temporary.for_each(|it| it.store(IN_USE, Release));
@@ -241,6 +260,8 @@ impl SparseMapping {
             let state = &self.states[place];
             state.compare_exchange(IN_USE, MAPPED, Release, Relaxed) != Err(UNMAPPED)
         });
+        self.borrowers.fetch_sub(IS_UNMAPPING, Release);
+        true
     }
 
     /// [`invalidate_registrations`] for all that is mapped.

@@ -168,8 +168,8 @@ impl Memory {
             Some(it) => {
                 Ok(Self::new(it.address, len, Device::Cpu, Backing::Overlaid(it, keeper())))
             }
-            // SAFETY: the bytes are mapped during the call.
-            None => heap.mapping.with(bytes, |at| unsafe { Self::copy_of(heap, at, len) })?,
+            // SAFETY: the bytes are borrowed until the end of the statement.
+            None => unsafe { Self::copy_of(heap, heap.borrow(bytes)?.address, len) },
         }
     }
 

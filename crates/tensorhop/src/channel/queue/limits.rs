@@ -67,10 +67,12 @@ impl Queue {
     }
 
     fn bytes_without_oldest(&self, txn: &ListTxn<'_>) -> Result<u64> {
-        // A damaged message spoils the count only until the queue is empty.
-        let oldest = txn.first()?.filter(|_| self.channel.maxbytes() != 0 && self.depth() > 1);
+        // The last one is read too. That maps what it takes to put a message back, or fails in time.
+        let oldest = txn.first()?.filter(|_| self.channel.maxbytes() != 0);
         let size = oldest.map(|record| bytes_of(self.channel.heap(), record.block.get()));
-        Ok(size.transpose()?.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
+        // A damaged message spoils the count only until the queue is empty.
+        let size = size.transpose()?.filter(|_| self.depth() > 1);
+        Ok(size.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
     }
 
     /// [`ListTxn::remove_first`], with the count of bytes.

@@ -12,6 +12,7 @@ use crate::channel::base::{Awaiting, Channel, ChannelKind, SERVICE};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Side};
+use crate::heap::mapped::Borrowed;
 use crate::heap::members::membership::MemberId;
 use crate::heap::{BATCH, Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
@@ -154,8 +155,9 @@ impl Backlog {
         }
     }
 
-    pub(super) fn body_at(&self, block: u32) -> Result<&CallBody> {
-        self.heap().body(self.heap().block(block)?)
+    /// The body of a call in the list, whose lock the caller has.
+    pub(super) fn body_at(&self, block: u32) -> Result<Borrowed<'_>> {
+        self.heap().borrow_in::<CallBody>(self.heap().block(block)?, 0)
     }
 
     /// Makes this process the taker of more calls, up to `most` in all. One that a server has died of
@@ -184,6 +186,7 @@ impl Backlog {
                 break;
             };
             let body = self.body_at(record.block.get())?;
+            let body = body.get::<CallBody>()?;
             if taken.is_empty()
                 && let Some(left) = self.wait_left(body, most, max_wait)
             {
@@ -225,7 +228,7 @@ impl Backlog {
         for _ in 0..txn.list.len.get() {
             let record = txn.entry(index)?;
             let next = record.next.get();
-            if is_unwanted(self.body_at(record.block.get())?) {
+            if is_unwanted(self.body_at(record.block.get())?.get()?) {
                 let hold = txn.remove(previous, index)?;
                 removed.push(txn.keep(hold)?);
             } else if at_front {

@@ -1,6 +1,7 @@
 //! Leaving room on the heap for replies. Otherwise requests would fill it, and no call could end.
 
 use super::backlog::Backlog;
+use super::layout::CallBody;
 use crate::deadline::{Backoff, Deadline};
 use crate::error::{Error, Result, bytes};
 use crate::heap::holds::list::Side;
@@ -29,7 +30,8 @@ fn waiting_bytes(backlog: &Backlog, deadline: &Deadline<'_>) -> Result<u64> {
     let (waiting, mut index, mut sum) = (txn.list.len.get(), txn.list.first.get(), 0u64);
     for _ in 0..waiting.min(SAMPLE) {
         let record = txn.entry(index)?;
-        sum = sum.saturating_add(backlog.body_at(record.block.get())?.request_bytes.get());
+        let body = backlog.body_at(record.block.get())?;
+        sum = sum.saturating_add(body.get::<CallBody>()?.request_bytes.get());
         index = record.next.get();
     }
     Ok((sum / u64::from(waiting.clamp(1, SAMPLE))).saturating_mul(waiting.into()))

@@ -99,14 +99,14 @@ impl<'a> Change<'a> {
             let (slot, record) = candidate?;
             let (entry, block) = (self.entry(record)?, self.txn.entry(record)?.block.get());
             if is_it(record, &entry) {
-                return Ok(Some(Found { slot, record, block, bytes: entry.body.bytes.get() }));
+                return Ok(Some(Found { slot, record, block, bytes: entry.body().bytes.get() }));
             }
         }
         Ok(None)
     }
 
     pub(super) fn find(&self, key: Key<'_>) -> Result<Option<Found<'a>>> {
-        self.search(key.hash, |_, entry| entry.key == key.bytes)
+        self.search(key.hash, |_, entry| entry.key() == key.bytes)
     }
 
     /// The records of a chain, which is no longer than the list.
@@ -183,7 +183,7 @@ impl<'a> Change<'a> {
 
     /// The same, by its record.
     pub(super) fn retire_record(&mut self, record: u32) -> Result<()> {
-        let found = self.search(self.entry(record)?.body.hash.get(), |it, _| it == record)?;
+        let found = self.search(self.entry(record)?.body().hash.get(), |it, _| it == record)?;
         self.retire(found.ok_or_else(broken)?)
     }
 
@@ -192,7 +192,8 @@ impl<'a> Change<'a> {
     pub(super) fn evict(&mut self, spared: Option<Found<'_>>, may_spare: bool) -> Result<()> {
         let is_spared = |it: &Result<u32>| it.as_ref().ok() == spared.as_ref().map(|it| &it.record);
         let index = self.values().find(|it| it.is_err() || !is_spared(it)).ok_or_else(broken)??;
-        let (record, was_read) = (self.txn.entry(index)?, &self.entry(index)?.body.was_read);
+        let (record, entry) = (self.txn.entry(index)?, self.entry(index)?);
+        let was_read = &entry.body().was_read;
         if may_spare && was_read.get() != 0 && record.next.get() != 0 {
             let (previous, last) = (self.bypass(record)?, self.txn.list.last.get());
             self.txn.move_to_end(previous, index)?;
@@ -209,7 +210,8 @@ impl<'a> Change<'a> {
 
     /// Gives the store an entry, in place of any `old` one, and commits. The table must have room.
     pub(super) fn insert(&mut self, entry: &mut Hold, old: Option<Found<'_>>) -> Result<()> {
-        let (counters, body) = (self.counters(), Entry::at(self.heap, entry.index())?.body);
+        let (counters, new) = (self.counters(), Entry::at(self.heap, entry.index())?);
+        let body = new.body();
         let slot = match old {
             Some(old) => old.slot,
             None => Table::of(self.heap, self.state).room_for(body.hash.get())?,
@@ -271,8 +273,8 @@ impl<'a> Change<'a> {
     pub(super) fn maker_of(&self, key: Key<'_>) -> Result<Option<MemberId>> {
         for (index, _) in self.aside()?.into_iter().filter(|it| Role::of(it.1) == Role::Claim) {
             let claim = self.entry(index)?;
-            let maker = claim.body.maker.get();
-            if claim.key == key.bytes && maker != 0 && self.heap.is_alive(maker as u32) {
+            let maker = claim.body().maker.get();
+            if claim.key() == key.bytes && maker != 0 && self.heap.is_alive(maker as u32) {
                 return Ok(Some(MemberId(maker)));
             }
         }
@@ -312,7 +314,9 @@ impl<'a> Change<'a> {
                     let pinned = pinned.get_or_insert_with(|| self.pinned());
                     self.freed.len() >= 2 * BATCH || pinned.binary_search(&index).is_ok()
                 }
-                Role::Claim => self.heap.has_member(MemberId(self.entry(index)?.body.maker.get())),
+                Role::Claim => {
+                    self.heap.has_member(MemberId(self.entry(index)?.body().maker.get()))
+                }
                 Role::Table | Role::Value => true,
             };
             if is_wanted {

@@ -6,6 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::layout::{ENTRY, EntryBody, StoreState};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
+use crate::heap::mapped::Borrowed;
 use crate::heap::{Heap, Hold};
 use crate::message::header::MessageView;
 
@@ -36,9 +37,10 @@ impl<'a> Key<'a> {
     }
 }
 
+/// It keeps other memory mapped too, so it must not live long.
 pub(super) struct Entry<'a> {
-    pub(super) body: &'a EntryBody,
-    pub(super) key: &'a [u8],
+    bytes: Borrowed<'a>,
+    key_len: usize,
 }
 
 impl<'a> Entry<'a> {
@@ -46,15 +48,25 @@ impl<'a> Entry<'a> {
     #[inline]
     pub(super) fn at(heap: &'a Heap, index: u32) -> Result<Self> {
         let block = heap.block(index)?;
-        let (body, extent) = (heap.body::<EntryBody>(block)?, heap.extent(block)?);
-        let (start, len) =
-            (extent.start + size_of::<EntryBody>() as u64, u64::from(body.key_len.get()));
-        if !block.is(ENTRY) || len > extent.end - start {
+        let extent = heap.extent(block)?;
+        let (size, bytes) = ((extent.end - extent.start) as usize, heap.borrow(extent)?);
+        let key_len = bytes.get::<EntryBody>()?.key_len.get() as usize;
+        if !block.is(ENTRY) || size_of::<EntryBody>() + key_len > size {
             return Err(Error::Corrupt("an entry of a store is malformed"));
         }
-        let start = heap.mapping.map_for_good(start..start + len)? as *const u8;
+        Ok(Self { bytes, key_len })
+    }
+
+    #[inline]
+    pub(super) fn body(&self) -> &EntryBody {
+        self.bytes.get().expect("checked when it was made")
+    }
+
+    #[inline]
+    pub(super) fn key(&self) -> &[u8] {
+        let start = (self.bytes.address + size_of::<EntryBody>()) as *const u8;
         // SAFETY: the bytes are inside the block, and nobody writes them after `make`.
-        Ok(Self { body, key: unsafe { std::slice::from_raw_parts(start, len as usize) } })
+        unsafe { std::slice::from_raw_parts(start, self.key_len) }
     }
 
     /// Makes an entry, which takes over the hold on its value. A claim has none.

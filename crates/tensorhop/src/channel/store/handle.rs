@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::change::Change;
 use super::claim::Claim;
 use super::entry::{Entry, Key};
-use super::layout::{self, StoreState};
+use super::layout::{self, ENTRY, EntryBody, StoreState};
 use super::pins::{self, Kept, Pins};
 use crate::channel::base::{Channel, ChannelKind, ChannelType};
 use crate::cuda;
@@ -65,9 +65,10 @@ impl Stored {
     #[inline]
     pub fn open(&self, deadline: &Deadline<'_>) -> Result<Contents> {
         let (heap, index) = (&self.pins.heap, self.entry.id.index());
-        let body = Entry::at(heap, index)?.body;
-        let message = body.message.get();
-        if body.is_plain.get() != 0 {
+        let read =
+            |entry: Entry<'_>| (entry.body().message.get(), entry.body().is_plain.get() != 0);
+        let (message, is_plain) = read(Entry::at(heap, index)?);
+        if is_plain {
             return open::open_kept(heap, message, &self.entry);
         }
         cuda::upkeep::during_call();
@@ -140,8 +141,9 @@ impl Store {
         let Some(entry) = self.pins.find(self.hold(), self.key(key)?, deadline)? else {
             return Ok(None);
         };
-        let body = Entry::at(&self.pins.heap, entry.id.index())?.body;
-        let manifest = self.pins.heap.mapping.address().wrapping_add(body.manifest.get() as usize);
+        let found = Entry::at(&self.pins.heap, entry.id.index())?;
+        let body = found.body();
+        let manifest = self.pins.heap.mapping.address_of(body.manifest.get());
         [0, 64].into_iter().for_each(|line| sys::prefetch(manifest.wrapping_add(line), false));
         let was_read = &body.was_read;
         // Only if it changes, so that readers do not take the cache line from each other.
@@ -172,7 +174,7 @@ impl Store {
             } else if put > puts || listing.given.binary_search(&put).is_ok() {
                 continue;
             }
-            keys.extend_from_slice(change.entry(record)?.key);
+            keys.extend_from_slice(change.entry(record)?.key());
         }
         listing.given.sort_unstable();
         Ok(keys)
@@ -310,7 +312,7 @@ impl Store {
         let size = open::bytes_of(heap, message.index())?;
         let is_plain = is_on_host && size <= PLAIN_BYTES && !views.iter().any(|it| it.is_frozen());
         let entry = Entry::make(heap, key, Some(message), deadline)?;
-        let body = Entry::at(heap, entry.index())?.body;
+        let body = entry.body::<EntryBody>(ENTRY)?;
         body.bytes.init(counted(size));
         body.is_plain.init(is_plain.into());
         Ok(entry)
@@ -325,7 +327,7 @@ impl Store {
         deadline: &Deadline<'_>,
     ) -> Result<bool> {
         let (heap, mut table) = (self.channel.heap(), None::<Hold>);
-        let size = Entry::at(heap, entry.index())?.body.bytes.get();
+        let size = Entry::at(heap, entry.index())?.body().bytes.get();
         // Readers cannot keep it from ending by reading everything again and again.
         let mut spares_left = self.channel.state().counters.0.values.get();
         loop {

@@ -285,7 +285,7 @@ impl Pins {
                     Lookup::TableChanged => None,
                 };
                 let Some(kept) = kept else { continue 'anew };
-                if Entry::at(heap, kept.id.index())?.key == key.bytes {
+                if Entry::at(heap, kept.id.index())?.key() == key.bytes {
                     return Ok(Some(kept));
                 }
             }

@@ -201,6 +201,11 @@ impl Forked {
                  touches them",
             );
         }
+        for block in self.blocks.values() {
+            // The child gets a copy. But a message that is being opened has the same hold.
+            let is_needed = |hold: &Hold| block.needs_hold || hold.record_index().is_err();
+            block.hold.as_ref().inspect(|hold| hold.set_inherited(is_needed(hold)));
+        }
         (self.forked_at, self.is_prepared) = (sys::millis(), true);
     }
 

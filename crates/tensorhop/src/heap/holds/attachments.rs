@@ -10,8 +10,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::OWNS_ATTACHMENTS;
 use crate::heap::layout::{Block, HoldRecord, Owned, arena_of_block};
-use crate::heap::state::BATCH;
-use crate::heap::tables::Tables;
+use crate::heap::state::{BATCH, Heap};
 use crate::shm::fields::U32;
 use crate::sys::fault_point;
 use crate::sys::fork::Gate;
@@ -23,7 +22,7 @@ impl Block {
     }
 }
 
-impl Tables {
+impl Heap {
     /// How far into a block the entry at `place` is.
     #[inline]
     fn entry_at(&self, owner: u32, place: u32) -> Result<u64> {
@@ -44,8 +43,7 @@ impl Tables {
     /// The record at `place` of a block that the caller keeps, if the block owns it.
     #[inline]
     pub(crate) fn attachment_of(&self, owner: u32, place: u32) -> Result<Option<&HoldRecord>> {
-        let entry = self.body_at::<U32>(self.block(owner)?, self.entry_at(owner, place)?)?;
-        self.record_of(owner, entry.get())
+        self.record_of(owner, self.read_in(self.block(owner)?, self.entry_at(owner, place)?)?)
     }
 }
 

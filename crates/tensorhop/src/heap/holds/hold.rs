@@ -115,7 +115,11 @@ impl Hold {
 
     /// Keeps forked children from holding the block too.
     pub(crate) fn keep_from_children(&self) {
-        self.heap.holdings.lock().slots[self.slot as usize].is_inherited = false;
+        self.set_inherited(false);
+    }
+
+    pub(in crate::heap) fn set_inherited(&self, is_inherited: bool) {
+        self.heap.holdings.lock().slots[self.slot as usize].is_inherited = is_inherited;
     }
 
     /// A hold on the same block, with a record of its own.

@@ -130,7 +130,7 @@ impl ArenaTxn<'_> {
         let (heap, count) = (self.heap, &block.view::<Owned>().count);
         if block.kind().has(OWNS_ATTACHMENTS) && count.get() != 0 {
             self.add(count, -1);
-            return heap.read(heap.offset_in::<u32>(block, 4 * u64::from(count.get()))?).map(Some);
+            return heap.read_in(block, 4 * u64::from(count.get())).map(Some);
         }
         if !block.kind().has(OWNS_LIST) {
             return Ok(None);

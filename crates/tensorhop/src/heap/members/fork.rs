@@ -2,7 +2,8 @@
 //!
 //! The parent registers the child and copies its holds before the fork, so the child never reaches
 //! a block that it does not hold. The child's byte is locked through a descriptor that both have
-//! at the fork and that the parent then closes: if the fork fails, the child is simply dead.
+//! at the fork and that the parent then closes: if the fork fails, the child is simply dead. A parent
+//! without descriptors has to find that out by other means, and say so in the child's seat.
 //!
 //! A child that was not registered, because no handler ran or no seat was left, gives up the holds
 //! that it inherited, since they are its parent's.
@@ -20,7 +21,7 @@ use crate::heap::layout::{IS_MEMBER, arena_of_hold};
 use crate::heap::state::{BATCH, Heap};
 use crate::report::{NOT_FREED, OrReport};
 use crate::sys::fork::{self, Guarded, Hooks};
-use crate::sys::liveness;
+use crate::sys::liveness::{self, ForkToken};
 
 /// A parent that never waits would never reap, and its ended children's holds would pile up. So it
 /// reaps whenever it has made this many since the last time, with each child counting for some.
@@ -36,6 +37,8 @@ struct ChildMember {
     member: Child,
     /// The parent's pid, and its namespace.
     parent: (Pid, u32),
+    /// For a child that has no lock. It keeps this until it has written its pid.
+    token: Option<ForkToken>,
     /// The child's record for each of the parent's slots.
     records: Vec<u32>,
 }
@@ -71,7 +74,8 @@ fn register_child(heap: &Heap) -> Result<ChildMember> {
             txn.commit();
         }
     }
-    Ok(ChildMember { member, parent: (getpid(), heap.pid_namespace()), records })
+    let token = member.description.is_none().then(ForkToken::new).flatten();
+    Ok(ChildMember { member, token, parent: (getpid(), heap.pid_namespace()), records })
 }
 
 fn watched() -> Vec<Arc<Heap>> {
@@ -92,7 +96,12 @@ fn prepare() {
 }
 
 fn parent() {
-    for (_, registered) in std::mem::take(&mut *UNDER_WAY.lock()) {
+    for (heap, registered) in std::mem::take(&mut *UNDER_WAY.lock()) {
+        if let Ok(ChildMember { member, parent, token: Some(token), .. }) = &registered
+            && token.is_only_here()
+        {
+            heap.header().seats[member.seat].end_unless_identified(member.serial, parent.1);
+        }
         registered.or_report(
             "a forked child could not be registered, so its tensorhop calls will raise, and what \
              this process holds now stays allocated for as long as the heap lasts",
@@ -109,6 +118,7 @@ fn child() {
         heap.seat.store(usize::MAX, Relaxed);
         heap.own_arena.store(NO_ARENA, Relaxed);
         heap.holdings.lock().forget_dropped();
+        heap.mapping.forget_borrowers();
         heap.unmap_beyond(0);
         let plan = plans.iter().position(|(planned, _)| Arc::ptr_eq(planned, &heap));
         match plan.map(|at| plans.swap_remove(at).1) {
@@ -118,7 +128,7 @@ fn child() {
     }
 }
 
-fn become_member(heap: &Heap, ChildMember { member, parent, records }: ChildMember) {
+fn become_member(heap: &Heap, ChildMember { member, parent, token, records }: ChildMember) {
     for (slot, record) in heap.holdings.lock().slots.iter_mut().zip(records) {
         slot.record = record;
     }
@@ -126,6 +136,7 @@ fn become_member(heap: &Heap, ChildMember { member, parent, records }: ChildMemb
     let is_beside_parent = getppid() == Some(parent.0);
     let pid_namespace = if is_beside_parent { parent.1 } else { liveness::pid_namespace() };
     heap.header().seats[member.seat].identify(pid_namespace);
+    drop(token);
     heap.seat.store(member.seat, Relaxed);
     match member.description.map(liveness::tie_to_address_space).transpose() {
         Ok(presence) => {

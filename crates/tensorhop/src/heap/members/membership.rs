@@ -71,6 +71,16 @@ impl Seat {
         self.identified.0.store(self.serial(), Release);
     }
 
+    /// For the parent of a child that has started by now, or never will. In the second case it gives the
+    /// seat a pid that no process can have.
+    pub(super) fn end_unless_identified(&self, serial: u32, pid_namespace: u32) {
+        if self.serial() == serial && self.identified.0.load(Acquire) != serial {
+            self.pid.init(i32::MAX as u32);
+            self.pid_namespace.init(pid_namespace);
+            self.identified.0.store(serial, Release);
+        }
+    }
+
     /// Whether its pid proves to a process of this namespace that the member with `serial` has died. If
     /// the seat passes to another meanwhile, that is so whatever the answer.
     fn has_ended(&self, serial: u32, pid_namespace: u32) -> bool {
