@@ -1,5 +1,6 @@
 """The Rust sources use each other in one direction."""
 
+import functools
 import graphlib
 import re
 from collections.abc import Iterator
@@ -10,12 +11,19 @@ from support import ROOT
 
 LIBRARY = ROOT / "crates/tensorhop/src"
 BINDING = ROOT / "crates/tensorhop-python/src"
-# Each folder may use those before it.
-ORDER = ["sys", "shm", "heap", "cuda", "tensor", "message", "link", "channel", "sync", "stats"]
+# The files and folders at the top of each crate. Each may use only those before it.
+ORDERS = {
+    LIBRARY: "error deadline sys report shm heap cuda waiting tensor message link channel sync "
+    "stats raw lib",
+    BINDING: "runtime arrays torch codec transport sync channel lib",
+}
+each_crate = pytest.mark.parametrize("crate", ORDERS, ids=["library", "binding"])
 
 Graph = dict[str, set[str]]
 
 _COMMENT_OR_TEXT = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|'(?:\\.|[^\\'])'|"(?:\\.|[^\\"])*\"""")
+# Neither makes a use in the library as it is shipped.
+_VISIBILITY_OR_TEST_HOOK = re.compile(r"pub\(in [^)]*\)|#\[cfg\(all\(test\b.*\n.*;")
 _TOKEN = re.compile(r"\w+|::|\S")
 
 
@@ -39,7 +47,8 @@ def take_paths(tokens: list[str], prefix: list[str]) -> Iterator[list[str]]:
 
 def paths_in(source: str, module: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """Each path in a module's source, in a `use` or not, taken from the root of the crate."""
-    tokens = [";", *reversed(_TOKEN.findall(_COMMENT_OR_TEXT.sub(" ", source)))]
+    code = _VISIBILITY_OR_TEST_HOOK.sub(" ", _COMMENT_OR_TEXT.sub(" ", source))
+    tokens = [";", *reversed(_TOKEN.findall(code))]
     # For each open brace, the module that the code inside it is in.
     scopes = [module]
     while len(tokens) > 2:
@@ -59,6 +68,7 @@ def paths_in(source: str, module: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
             scopes.pop()
 
 
+@functools.cache
 def uses(crate: Path) -> Graph:
     """For each file of a crate, the other files that it uses."""
     files = {}
@@ -78,45 +88,38 @@ def uses(crate: Path) -> Graph:
     return {file: set(map(file_of, paths[module])) - {file} for module, file in files.items()}
 
 
-def circle(graph: Graph, folder: str = "") -> list[str]:
-    """Files of a folder of which each uses the next, and the last is the first; or none."""
-    inside = {file: used for file, used in graph.items() if file.startswith(folder)}
+def circle(graph: Graph) -> list[str]:
+    """Nodes of which each uses the next, and the last is the first; or none."""
     try:
-        graphlib.TopologicalSorter(inside).prepare()
+        graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         return error.args[1][::-1]
     return []
 
 
-@pytest.fixture(scope="module")
-def library() -> Graph:
-    return uses(LIBRARY)
+def top_of(file: str) -> str:
+    return file.removesuffix(".rs").partition("/")[0]
 
 
-def test_each_folder_has_a_place_in_the_order() -> None:
-    assert {path.name for path in LIBRARY.iterdir() if path.is_dir()} == {*ORDER, "tests"}
+@each_crate
+def test_everything_has_a_place_in_the_order(crate: Path) -> None:
+    assert set(map(top_of, uses(crate))) - {"tests"} == set(ORDERS[crate].split())
 
 
-@pytest.mark.parametrize(
-    "case", [f"{a} uses {b}" for at, a in enumerate(ORDER) for b in ORDER[at + 1 :]]
-)
-def test_no_folder_uses_a_later_one(library: Graph, case: str) -> None:
-    earlier, later = case.split(" uses ")
+@each_crate
+def test_nothing_uses_what_comes_later(crate: Path) -> None:
+    place = [*ORDERS[crate].split(), "tests"].index
     assert not [
         (file, other)
-        for file, used in library.items()
+        for file, used in uses(crate).items()
         for other in used
-        if file.startswith(f"{earlier}/") and other.startswith(f"{later}/")
+        if place(top_of(other)) > place(top_of(file))
     ]
 
 
-@pytest.mark.parametrize("folder", ["heap", "cuda"])
-def test_a_folder_has_no_circle(library: Graph, folder: str) -> None:
-    assert not circle(library, f"{folder}/")
-
-
-def test_the_binding_has_no_circle() -> None:
-    assert not circle(uses(BINDING))
+@each_crate
+def test_no_files_use_each_other_in_a_circle(crate: Path) -> None:
+    assert not circle(uses(crate))
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,7 @@ def test_the_binding_has_no_circle() -> None:
         ("use super::super::top::*;", True),
         ("fn f() { g('\"'); crate::top::make::<u8>(); }", True),
         ("use crate::Thing;", True),
+        ("pub(in crate::top) fn f() {}", False),
         ("mod tests { use super::super::super::top; }", True),
         ("mod tests { use super::super::top; }", False),
         ('// crate::top\nconst TEXT: &str = "crate::top";', False),
