@@ -44,7 +44,7 @@ pub use crate::sync::event::Event;
 pub use crate::sync::lock::{Acquired, Lock, Released};
 pub use crate::sync::semaphore::Semaphore;
 pub use crate::sync::storage::Storage;
-pub use crate::sync::waiters::Place;
+pub use crate::sync::waiters::WaitSlot;
 pub use crate::sys::fork::Guarded;
 pub use crate::sys::janitor::Chore;
 pub use crate::sys::pages::discard_before_free;

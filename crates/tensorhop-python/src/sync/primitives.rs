@@ -16,14 +16,14 @@ use crate::transport::tickets::{self, Heap};
 /// exception from a signal handler cannot come between taking a slot and keeping it.
 #[pyclass(frozen, module = "tensorhop._native")]
 #[derive(Default)]
-pub struct WaitSlot(Mutex<Option<raw::Place>>);
+pub struct WaitSlot(Mutex<Option<raw::WaitSlot>>);
 
 impl WaitSlot {
-    fn replace(&self, slot: Option<raw::Place>) -> Option<raw::Place> {
+    fn replace(&self, slot: Option<raw::WaitSlot>) -> Option<raw::WaitSlot> {
         std::mem::replace(&mut self.0.lock().unwrap_or_else(|it| it.into_inner()), slot)
     }
 
-    fn lend<T>(&self, work: impl FnOnce(&raw::Place) -> PyResult<T>) -> PyResult<T> {
+    fn lend<T>(&self, work: impl FnOnce(&raw::WaitSlot) -> PyResult<T>) -> PyResult<T> {
         let slot = self.replace(None).ok_or_else(|| PyValueError::new_err("it is not waiting"))?;
         let outcome = work(&slot);
         self.replace(Some(slot));

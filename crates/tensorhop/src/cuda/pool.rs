@@ -13,7 +13,7 @@ use super::lease::{Lease, MemorySpace};
 use super::release::reclaim;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
-use crate::heap::{Heap, LARGE};
+use crate::heap::{Heap, LARGE_BLOCK};
 use crate::sys::mapping::HUGE_PAGE;
 
 /// What CUDA's own allocators align to.
@@ -39,8 +39,11 @@ fn rounded(size: u64) -> u64 {
 }
 
 fn purpose(space: MemorySpace, size: u64) -> Purpose {
-    let class =
-        if space == MemorySpace::Pinned && size >= LARGE { Class::Large } else { Class::Ordinary };
+    let class = if space == MemorySpace::Pinned && size >= LARGE_BLOCK {
+        Class::Large
+    } else {
+        Class::Ordinary
+    };
     Purpose { space, class }
 }
 

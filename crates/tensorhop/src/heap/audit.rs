@@ -341,7 +341,7 @@ impl<'a> Audit<'a> {
     /// This process owns each record that it has a `Hold` for.
     fn slots(&self) {
         let mut owned = self.owned.get(&self.heap.member()).cloned().unwrap_or_default();
-        for slot in self.heap.holdings.lock().slots.iter().filter(|slot| slot.record != 0) {
+        for slot in self.heap.local_holds.lock().slots.iter().filter(|slot| slot.record != 0) {
             assert!(owned.remove(&slot.record), "hold {} is another's, or used twice", slot.record);
         }
     }

@@ -61,10 +61,10 @@ impl Heap {
     pub(super) fn unmap_unused(&self) {
         self.unmap_unused_views();
         self.overlays.lock().unmap_unused();
-        let holdings = self.holdings.lock();
+        let local_holds = self.local_holds.lock();
         // SAFETY: `map` is only called by a borrower or through a hold, and no new hold is made while
         // this lock is held.
-        if unsafe { self.mapping.unmap_unused(holdings.extents()) } {
+        if unsafe { self.mapping.unmap_unused(local_holds.extents()) } {
             sparse::note_unmapped();
         }
     }

@@ -21,4 +21,4 @@ pub(crate) mod audit;
 
 pub use self::holds::hold::Hold;
 pub use self::state::Heap;
-pub(crate) use self::state::{BATCH, LARGE};
+pub(crate) use self::state::{BATCH, LARGE_BLOCK};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::alloc::arena_choice::NO_ARENA;
 use super::alloc::trimming;
 use super::copies::received;
-use super::descriptors::socket_pair::Shelf;
+use super::descriptors::socket_pair::SocketPair;
 use super::layout::MAX_ARENAS;
 use super::members::{exit, fork};
 use super::state::{FILE_NAME, Heap, populate};
@@ -31,7 +31,7 @@ impl Heap {
         let file = Kept::new(memfd::create(FILE_NAME).during("create the heap")?)?;
         let tables = Tables::create(file, budget, populate)?;
         tables.header().id.init(sys::random().during("draw a random number")?);
-        Self::enter(tables, Shelf::new()?, &Deadline::after(None))
+        Self::enter(tables, SocketPair::new()?, &Deadline::after(None))
     }
 
     /// Joins the heap that another process's [`descriptors`](Self::descriptors) stand for.
@@ -45,10 +45,10 @@ impl Heap {
         if let Some(known) = joined::find(tables.id()) {
             return Ok(known);
         }
-        Self::enter(tables, Shelf::from_ends(sender, receiver)?, deadline)
+        Self::enter(tables, SocketPair::from_ends(sender, receiver)?, deadline)
     }
 
-    fn enter(tables: Tables, parking: Shelf, deadline: &Deadline<'_>) -> Result<Arc<Self>> {
+    fn enter(tables: Tables, parking: SocketPair, deadline: &Deadline<'_>) -> Result<Arc<Self>> {
         // A process that only receives must also know of a limit by its first release.
         cgroup::limit();
         exit::watch();
@@ -63,7 +63,7 @@ impl Heap {
             seat: usize::MAX.into(),
             presence: Guarded::default(),
             own_arena: NO_ARENA.into(),
-            holdings: Guarded::default(),
+            local_holds: Guarded::default(),
             views: Guarded::new([const { None }; MAX_ARENAS]),
             overlays: Guarded::default(),
             punches_at_unmap: 0.into(),

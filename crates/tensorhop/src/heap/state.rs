@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering:
 use std::sync::{Arc, Weak};
 
 use super::copies::overlay_windows::Overlays;
-use super::descriptors::socket_pair::Shelf;
-use super::holds::local::Holdings;
+use super::descriptors::socket_pair::SocketPair;
+use super::holds::local::LocalHolds;
 use super::layout::MAX_ARENAS;
 use super::tables::Tables;
 use crate::error::{Error, Result, bytes};
@@ -26,7 +26,7 @@ pub(crate) const BATCH: usize = 256;
 
 /// Requests from this size on go to the common arena, and get huge pages. They are too slow to contend
 /// for its lock, and there every process can use the warm memory that another left.
-pub(crate) const LARGE: u64 = 4 << 20;
+pub(crate) const LARGE_BLOCK: u64 = 4 << 20;
 
 /// One bit of a word for each.
 pub(super) const DOORBELLS: usize = u32::BITS as usize;
@@ -35,7 +35,7 @@ pub(super) const DOORBELLS: usize = u32::BITS as usize;
 pub struct Heap {
     pub(super) tables: Tables,
     pub(super) this: Weak<Self>,
-    pub(super) parking: Shelf,
+    pub(super) parking: SocketPair,
     pub(super) doorbells: Guarded<[Option<Arc<Kept>>; DOORBELLS]>,
     /// This process's byte of the file, and its seat. A fork changes both. Serial 0 is not a member.
     pub(super) serial: AtomicU32,
@@ -44,7 +44,7 @@ pub struct Heap {
     pub(super) presence: Guarded<Option<Mapping>>,
     /// The arena that this process allocates in, once it has chosen one.
     pub(super) own_arena: AtomicUsize,
-    pub(super) holdings: Guarded<Holdings>,
+    pub(super) local_holds: Guarded<LocalHolds>,
     /// For each arena, the mapping through which blocks that arrived by copy are seen.
     pub(super) views: Guarded<[Option<SparseMapping>; MAX_ARENAS]>,
     pub(super) overlays: Guarded<Overlays>,
@@ -128,8 +128,11 @@ impl Heap {
 /// Backs the mapped pages of a range with memory, so that touching it cannot raise SIGBUS.
 pub(super) fn populate(region: &Region, range: Range<u64>) -> Result<()> {
     let range = range.start / page_size() * page_size()..range.end.next_multiple_of(page_size());
-    let populate =
-        if range.end - range.start >= LARGE { pages::populate_large } else { Mapping::populate };
+    let populate = if range.end - range.start >= LARGE_BLOCK {
+        pages::populate_large
+    } else {
+        Mapping::populate
+    };
     let result = match populate(&region.mapping, range.clone()) {
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
             match region.mapping.file().get() {

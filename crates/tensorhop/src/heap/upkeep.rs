@@ -18,7 +18,7 @@ use crate::shm::txn::Wait;
 use crate::sys::{self, holes::Puncher, janitor::Chore};
 
 /// A heap with no more than this committed is not worth a thread.
-const LARGE: u64 = 4 * KEPT_WARM;
+const WATCHED_BYTES: u64 = 4 * KEPT_WARM;
 /// Memory goes back once it has been idle for a whole period.
 const TRIM_PERIOD_MS: u64 = 2000;
 /// Up to these, probing the members and sweeping the tables each take about a millisecond.
@@ -32,7 +32,7 @@ pub(crate) static CHORE: Chore = Chore::new(|| {
     // The calls of a child that could not be registered raise, and it has nothing to tidy.
     joined::all().iter().filter(|heap| heap.is_joined()).fold(false, |again, heap| {
         let unfinished = heap.tidy().or_report(NOT_FREED).is_none();
-        let is_large = heap.committed() > LARGE;
+        let is_large = heap.committed() > WATCHED_BYTES;
         heap.unmap_if_shrunk();
         again | unfinished | is_large | heap.has_resting_members()
     })
@@ -57,7 +57,7 @@ impl Heap {
     }
 
     pub(super) fn watch_if_large_now(&self) {
-        if !CHORE.is_requested() && self.committed() > LARGE {
+        if !CHORE.is_requested() && self.committed() > WATCHED_BYTES {
             CHORE.request();
         }
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::bare::of_kind;
 use super::sleeping::Throttle;
-use super::waiters::{Look, Place, Slot, Status, Waiters};
+use super::waiters::{Look, Slot, Status, WaitSlot, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::{Kind, OWNS_TICKETS};
@@ -114,7 +114,7 @@ impl Barrier {
         &self,
         parties: usize,
         deadline: &Deadline<'_>,
-    ) -> Result<Option<(Place, usize)>> {
+    ) -> Result<Option<(WaitSlot, usize)>> {
         self.finish_round()?;
         let index = self.waiting()?;
         if self.has_lost_a_party(if index + 1 == parties { Look::Sure } else { Look::Cheap })? {
@@ -157,8 +157,8 @@ impl Barrier {
 
     /// Waits for the round's end, and says whether it passed. `None` on timeout, or if a party has
     /// died: the caller must then `give_up`.
-    pub fn wait(&self, place: &Place, deadline: &Deadline<'_>) -> Result<Option<bool>> {
-        let mine = self.waiters.slot_of(place)?;
+    pub fn wait(&self, mine: &WaitSlot, deadline: &Deadline<'_>) -> Result<Option<bool>> {
+        let mine = self.waiters.slot_of(mine)?;
         self.waiters.until(mine, Operation::Barrier, deadline, || {
             let is_over = self.verdict(mine).is_some()
                 || self.looks.is_due() && self.has_lost_a_party(Look::Cheap)?;
@@ -168,16 +168,16 @@ impl Barrier {
     }
 
     /// Breaks it, unless the round has ended meanwhile. Says whether that passed. It needs the lock.
-    pub fn give_up(&self, place: &Place) -> Result<bool> {
-        match self.verdict(self.waiters.slot_of(place)?) {
+    pub fn give_up(&self, mine: &WaitSlot) -> Result<bool> {
+        match self.verdict(self.waiters.slot_of(mine)?) {
             Some(has_passed) => Ok(has_passed),
             None => self.abort().map(|()| false),
         }
     }
 
     /// Ends a wait. One who leaves before the round's end no longer counts as arrived.
-    pub fn leave(&self, place: Place) {
-        if let Ok(slot) = self.waiters.slot_of(&place) {
+    pub fn leave(&self, mine: WaitSlot) {
+        if let Ok(slot) = self.waiters.slot_of(&mine) {
             slot.vacate();
         }
     }

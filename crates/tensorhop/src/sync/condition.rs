@@ -7,7 +7,7 @@
 
 use super::bare::of_kind;
 use super::sleeping::Throttle;
-use super::waiters::{Look, Place, Slot, Status, Turn, Waiters};
+use super::waiters::{Look, Slot, Status, Turn, WaitSlot, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::{Kind, OWNS_TICKETS};
@@ -47,7 +47,7 @@ impl Condition {
     }
 
     /// Becomes a waiter, whom every later notification can reach.
-    pub fn enter(&self, deadline: &Deadline<'_>) -> Result<Place> {
+    pub fn enter(&self, deadline: &Deadline<'_>) -> Result<WaitSlot> {
         self.hold().heap().probe_if_due();
         for slot in self.waiters.slots()? {
             self.clear_if_dead(slot, Look::Cheap)?;
@@ -56,8 +56,8 @@ impl Condition {
     }
 
     /// Waits for a notification. False on timeout, after which none can come.
-    pub fn wait(&self, place: &Place, deadline: &Deadline<'_>) -> Result<bool> {
-        let mine = self.waiters.slot_of(place)?;
+    pub fn wait(&self, mine: &WaitSlot, deadline: &Deadline<'_>) -> Result<bool> {
+        let mine = self.waiters.slot_of(mine)?;
         self.waiters.until(mine, Operation::Condition, deadline, || {
             if mine.status().is_waiting() && self.looks.is_due() {
                 self.recover_notifications()?;
@@ -69,8 +69,8 @@ impl Condition {
     }
 
     /// Ends a wait. Unless it `has_returned` to the program, its notification goes to another.
-    pub fn leave(&self, place: Place, has_returned: bool) -> Result<()> {
-        let Ok(slot) = self.waiters.slot_of(&place) else { return Ok(()) };
+    pub fn leave(&self, mine: WaitSlot, has_returned: bool) -> Result<()> {
+        let Ok(slot) = self.waiters.slot_of(&mine) else { return Ok(()) };
         if !has_returned {
             self.withdraw(slot)?;
         }

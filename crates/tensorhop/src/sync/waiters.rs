@@ -139,7 +139,7 @@ pub(super) enum Look {
 }
 
 /// The slot that a thread has. It means nothing in a forked child.
-pub struct Place {
+pub struct WaitSlot {
     index: u32,
     owner: u32,
 }
@@ -162,12 +162,12 @@ impl Waiters {
         block.is(SLOT).then(|| block.view()).ok_or_else(broken)
     }
 
-    /// The slot of a place, unless this process was forked since it was taken.
-    pub(super) fn slot_of(&self, place: &Place) -> Result<&Slot> {
-        if place.owner != self.hold.heap().member() {
+    /// The shared slot behind `mine`, unless this process was forked since it was taken.
+    pub(super) fn slot_of(&self, mine: &WaitSlot) -> Result<&Slot> {
+        if mine.owner != self.hold.heap().member() {
             return Err(Error::Gone("a wait cannot go on in a child that was forked in it".into()));
         }
-        self.slot(place.index)
+        self.slot(mine.index)
     }
 
     fn indexed(&self) -> Result<Vec<(u32, &Slot)>> {
@@ -211,7 +211,7 @@ impl Waiters {
     }
 
     /// Takes a slot, and starts waiting in it.
-    pub(super) fn enter(&self, deadline: &Deadline<'_>) -> Result<Place> {
+    pub(super) fn enter(&self, deadline: &Deadline<'_>) -> Result<WaitSlot> {
         let heap = self.hold.heap();
         let (index, slot) = loop {
             match self.indexed()?.into_iter().find(|(_, slot)| slot.take(0, heap)) {
@@ -223,7 +223,7 @@ impl Waiters {
         let turn = Turn(self.head().turns.0.fetch_add(1, SeqCst));
         slot.status.0.store(Status::Waiting(turn).pack(), SeqCst);
         fault_point();
-        Ok(Place { index, owner: heap.member() })
+        Ok(WaitSlot { index, owner: heap.member() })
     }
 
     #[cold]

@@ -12,7 +12,7 @@ use crate::heap::audit::Tally;
 use crate::heap::kind::{HAS_TAKER, Kind};
 use crate::heap::layout::{MAX_MEMBERS, Taken, arena_of_block};
 use crate::heap::members::membership::IMMORTAL;
-use crate::heap::{BATCH, Heap, LARGE};
+use crate::heap::{BATCH, Heap, LARGE_BLOCK};
 use crate::message::header::MESSAGE;
 use crate::raw::{self, Delivery, Failure, Keeper, Open, QueueOptions, Ticket};
 use crate::sys::mapping::page_size;
@@ -59,7 +59,7 @@ fn allocating_with_growth() {
 fn allocating_huge_pages() {
     at_every_point(|trial| {
         let _neighbour = in_arena(0, || block(100));
-        trial.kill_during(|| std::mem::forget(block(LARGE + 1)));
+        trial.kill_during(|| std::mem::forget(block(LARGE_BLOCK + 1)));
         drop(block(BUDGET - 2 * page_size()));
     });
 }

@@ -9,7 +9,7 @@ use super::messages::{forever, home};
 use super::processes::{Child, LONG, fork, isolated, raise, raw_fork, wait_until};
 use crate::heap::layout::Taken;
 use crate::raw::{
-    self, Acquired, Barrier, Condition, Deadline, Lock, Place, Released, Semaphore, Storage,
+    self, Acquired, Barrier, Condition, Deadline, Lock, Released, Semaphore, Storage, WaitSlot,
 };
 
 fn soon() -> Deadline<'static> {
@@ -219,11 +219,11 @@ fn passing_on_a_dead_waiters_notification() {
     });
 }
 
-fn arrive(barrier: &Barrier) -> (Place, usize) {
+fn arrive(barrier: &Barrier) -> (WaitSlot, usize) {
     barrier.arrive(3, &forever()).unwrap().unwrap()
 }
 
-fn has_passed(barrier: &Barrier, place: Place) -> bool {
+fn has_passed(barrier: &Barrier, place: WaitSlot) -> bool {
     let verdict = barrier.wait(&place, &Deadline::immediate()).unwrap();
     let has_passed = verdict.unwrap_or_else(|| barrier.give_up(&place).unwrap());
     barrier.leave(place);

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, bytes};
 use crate::heap::holds::hold::Hold;
 use crate::heap::kind::Kind;
 use crate::heap::layout::ALIGN;
-use crate::heap::state::{BATCH, Heap, LARGE};
+use crate::heap::state::{BATCH, Heap, LARGE_BLOCK};
 use crate::heap::txn::ArenaTxn;
 use crate::shm::txn::Wait;
 use crate::sys::mapping::page_size;
@@ -148,7 +148,7 @@ impl Heap {
         let need = total(wanted);
         loop {
             let in_common = || self.begin_allocating(COMMON_ARENA, BEFORE_GOING_ELSEWHERE);
-            let txn = match (need >= LARGE).then(in_common).map(unless_stalled).transpose()? {
+            let txn = match (need >= LARGE_BLOCK).then(in_common).map(unless_stalled).transpose()? {
                 Some(Some(txn)) => txn,
                 _ => self.begin_in_own_arena(deadline)?,
             };

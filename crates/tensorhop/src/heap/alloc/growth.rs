@@ -14,7 +14,7 @@ use crate::error::{During, Error, Result};
 use crate::heap::holds::hold::Hold;
 use crate::heap::kind::Kind;
 use crate::heap::layout::{Block, arena_of_block};
-use crate::heap::state::{Heap, LARGE};
+use crate::heap::state::{Heap, LARGE_BLOCK};
 use crate::heap::tables::STEP;
 use crate::heap::txn::ArenaTxn;
 use crate::report::{NOT_FREED, OrReport};
@@ -26,7 +26,7 @@ use crate::sys::{cgroup, pages, sparse};
 const MIN_GROWTH: u64 = 4 * STEP;
 /// An arena with this much, which grows for a block of at least that size, takes huge pages. So a
 /// cache of samples lies in those, and a new reader of it has few page faults.
-const BULK: u64 = 8 * LARGE;
+const BULK: u64 = 8 * LARGE_BLOCK;
 const BULK_BLOCK: u64 = 32 << 10;
 /// Growth between two looks at the cgroup, and the room left there for everything else.
 const CGROUP_MARGIN: u64 = 16 << 20;
@@ -72,15 +72,19 @@ impl Heap {
         let budget = self.header().budget.get();
         let is_bulk =
             least >= BULK_BLOCK && self.arena(number).is_ok_and(|it| it.committed.get() >= BULK);
-        let ample = if is_bulk && least < LARGE && cgroup_allows(LARGE) { LARGE } else { least };
+        let ample = if is_bulk && least < LARGE_BLOCK && cgroup_allows(LARGE_BLOCK) {
+            LARGE_BLOCK
+        } else {
+            least
+        };
         if self.committed().saturating_add(least) > budget || !cgroup_allows(least.max(MIN_GROWTH))
         {
             return Ok(None);
         }
         let mut txn = self.begin_allocating(number, BEFORE_GOING_ELSEWHERE)?;
         let arena = txn.arena;
-        let huge =
-            (ample >= LARGE && pages::may_be_huge()).then(|| ample.next_multiple_of(HUGE_PAGE));
+        let huge = (ample >= LARGE_BLOCK && pages::may_be_huge())
+            .then(|| ample.next_multiple_of(HUGE_PAGE));
         // The budget, or the holes that trimming left between live blocks, may allow no more than is needed.
         let plain = [least.max(MIN_GROWTH), least].map(|size| (size, false));
         for (size, is_huge) in huge.map(|size| (size, true)).into_iter().chain(plain) {

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::parking::lasting_id;
-use super::socket_pair::SHELVES;
+use super::socket_pair::OVERFLOW_PAIRS;
 use crate::deadline::Deadline;
 use crate::error::{During, Error, Result};
 use crate::heap::state::{DOORBELLS, Heap};
@@ -38,7 +38,7 @@ impl Heap {
             return Ok(known);
         }
         let parked =
-            self.fetch_or_park(lasting_id(SHELVES + number), vec![new_eventfd()?], deadline);
+            self.fetch_or_park(lasting_id(OVERFLOW_PAIRS + number), vec![new_eventfd()?], deadline);
         let fd = parked?.pop().ok_or(Error::Corrupt("a parked descriptor is missing"))?;
         let kept = Arc::new(Kept::marked(fd)?);
         Ok(self.doorbells.lock()[number as usize].get_or_insert(kept).clone())

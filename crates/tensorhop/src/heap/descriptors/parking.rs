@@ -1,28 +1,28 @@
 //! Descriptors that outlive the process that made them, with no daemon.
 //!
-//! They are parked on a [`Shelf`] of which every member has both ends, one record to each block that
-//! needs any. A shelf holds only about 400 records on most machines, and searching it takes time. So
-//! past `NEAR_AT_HAND`, records go to further shelves, whose ends are parked on the first.
+//! They are parked on a [`SocketPair`] of which every member has both ends, one record to each block that
+//! needs any. A pair holds only about 400 records on most machines, and searching it takes time. So
+//! past `IN_FIRST_PAIR`, records go to further pairs, whose ends are parked on the first.
 
 use std::collections::HashSet;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use super::socket_pair::{SHELVES, Shelf, borrow_all};
+use super::socket_pair::{OVERFLOW_PAIRS, SocketPair, borrow_all};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::layout::{BlockId, arena_of_block};
 use crate::heap::state::Heap;
 use crate::shm::txn::{Locked, Wait};
 
-const NEAR_AT_HAND: usize = 128;
+const IN_FIRST_PAIR: usize = 128;
 
-/// An id that is no block's, for a record that lasts as long as the heap. The first are the shelves'.
+/// An id that is no block's, for a record that lasts as long as the heap. The first are the socket pairs'.
 pub(super) fn lasting_id(number: u32) -> BlockId {
     BlockId(u64::from(number) << 32)
 }
 
-fn shelf_id(record: BlockId) -> BlockId {
-    lasting_id(record.index() % SHELVES)
+fn pair_id(record: BlockId) -> BlockId {
+    lasting_id(record.index() % OVERFLOW_PAIRS)
 }
 
 impl Heap {
@@ -80,23 +80,23 @@ impl Heap {
             self.prune_locked()?;
         }
         self.block(id.index())?.has_parked.init(1);
-        if self.parking.len()? < NEAR_AT_HAND {
+        if self.parking.len()? < IN_FIRST_PAIR {
             return self.parking.add(id, fds);
         }
-        if let Some(shelf) = self.shelf(shelf_id(id))? {
-            return shelf.add(id, fds);
+        if let Some(pair) = self.pair(pair_id(id))? {
+            return pair.add(id, fds);
         }
-        let shelf = Shelf::new()?;
-        self.parking.add(shelf_id(id), &[shelf.sender.get()?, shelf.receiver.get()?])?;
-        shelf.add(id, fds)
+        let pair = SocketPair::new()?;
+        self.parking.add(pair_id(id), &[pair.sender.get()?, pair.receiver.get()?])?;
+        pair.add(id, fds)
     }
 
     fn search(
         &self,
-        shelf: &Shelf,
+        pair: &SocketPair,
         wanted: Option<BlockId>,
     ) -> Result<(Option<Vec<OwnedFd>>, HashSet<BlockId>)> {
-        shelf.search(wanted, |id| {
+        pair.search(wanted, |id| {
             if id.index() == 0 || self.exists(id) {
                 return Ok(true);
             }
@@ -111,21 +111,21 @@ impl Heap {
         })
     }
 
-    fn shelf(&self, id: BlockId) -> Result<Option<Shelf>> {
+    fn pair(&self, id: BlockId) -> Result<Option<SocketPair>> {
         let Some(ends) = self.search(&self.parking, Some(id))?.0 else { return Ok(None) };
         let Ok([sender, receiver]) = <[OwnedFd; 2]>::try_from(ends) else {
             return Err(Error::Corrupt("a parked descriptor is missing"));
         };
-        Shelf::from_ends(sender, receiver).map(Some)
+        SocketPair::from_ends(sender, receiver).map(Some)
     }
 
     fn find(&self, id: BlockId) -> Result<Option<Vec<OwnedFd>>> {
         let (found, seen) = self.search(&self.parking, Some(id))?;
-        if found.is_some() || !seen.contains(&shelf_id(id)) {
+        if found.is_some() || !seen.contains(&pair_id(id)) {
             return Ok(found);
         }
-        let Some(shelf) = self.shelf(shelf_id(id))? else { return Ok(None) };
-        Ok(self.search(&shelf, Some(id))?.0)
+        let Some(pair) = self.pair(pair_id(id))? else { return Ok(None) };
+        Ok(self.search(&pair, Some(id))?.0)
     }
 
     fn prune_locked(&self) -> Result<()> {
@@ -133,8 +133,8 @@ impl Heap {
         stale.init(0);
         let prune = || {
             let (_, seen) = self.search(&self.parking, None)?;
-            for id in (0..SHELVES).map(lasting_id).filter(|id| seen.contains(id)) {
-                self.shelf(id)?.map(|shelf| self.search(&shelf, None)).transpose()?;
+            for id in (0..OVERFLOW_PAIRS).map(lasting_id).filter(|id| seen.contains(id)) {
+                self.pair(id)?.map(|pair| self.search(&pair, None)).transpose()?;
             }
             Ok(())
         };

@@ -17,18 +17,18 @@ use crate::sys::kept::Kept;
 /// What the kernel charges the socket's buffer for a record, rounded up.
 const RECORD_COST: usize = 1024;
 /// How many a heap can have, besides its first.
-pub(super) const SHELVES: u32 = 32;
+pub(super) const OVERFLOW_PAIRS: u32 = 32;
 
 pub(super) fn borrow_all(fds: &[OwnedFd]) -> Vec<BorrowedFd<'_>> {
     fds.iter().map(AsFd::as_fd).collect()
 }
 
-pub(in crate::heap) struct Shelf {
+pub(in crate::heap) struct SocketPair {
     pub(in crate::heap) sender: Kept,
     pub(in crate::heap) receiver: Kept,
 }
 
-impl Shelf {
+impl SocketPair {
     pub(in crate::heap) fn new() -> Result<Self> {
         let (sender, receiver) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
@@ -60,7 +60,7 @@ impl Shelf {
             return Err(Error::OutOfMemory(format!(
                 "the heap already keeps about {} CUDA chunks, links to other heaps and queues' \
                  descriptors: raise the sysctl net.core.wmem_max, which limits them",
-                most * SHELVES as usize
+                most * OVERFLOW_PAIRS as usize
             )));
         }
         self.append(id, fds)

@@ -119,7 +119,7 @@ impl Hold {
     }
 
     pub(in crate::heap) fn set_inherited(&self, is_inherited: bool) {
-        self.heap.holdings.lock().slots[self.slot as usize].is_inherited = is_inherited;
+        self.heap.local_holds.lock().slots[self.slot as usize].is_inherited = is_inherited;
     }
 
     /// A hold on the same block, with a record of its own.
@@ -135,7 +135,7 @@ impl Hold {
     /// Its record, to give to another owner. The caller must keep forks out until `vacate`.
     #[inline]
     pub(in crate::heap) fn sole_record(&self) -> Result<(u32, &HoldRecord)> {
-        let slot = self.heap.holdings.lock().slots[self.slot as usize];
+        let slot = self.heap.local_holds.lock().slots[self.slot as usize];
         if slot.record == 0 || slot.users != 1 {
             return Err(Error::Gone(
                 "a fork that could not be registered cut this call short".into(),
@@ -152,13 +152,13 @@ impl Hold {
     /// Makes it inert, once a committed step has disposed of its record.
     #[inline]
     pub(in crate::heap) fn vacate(&mut self) {
-        self.heap.holdings.lock().leave(std::mem::replace(&mut self.slot, GIVEN_AWAY));
+        self.heap.local_holds.lock().leave(std::mem::replace(&mut self.slot, GIVEN_AWAY));
     }
 }
 
 impl Clone for Hold {
     fn clone(&self) -> Self {
-        self.heap.holdings.lock().slots[self.slot as usize].users += 1;
+        self.heap.local_holds.lock().slots[self.slot as usize].users += 1;
         Self { heap: self.heap.clone(), ..*self }
     }
 }
@@ -179,7 +179,7 @@ impl Heap {
         let (is_inherited, is_in_heap) = (!kind.has(NOT_FOR_CHILDREN), in_heap.is_some());
         Ok(Hold {
             heap: self.this.upgrade().expect("a heap is reached only through its Arc"),
-            slot: self.holdings.lock().insert(record, is_inherited, in_heap.unwrap_or(0..0)),
+            slot: self.local_holds.lock().insert(record, is_inherited, in_heap.unwrap_or(0..0)),
             id: BlockId::of(index, block),
             offset,
             size,
@@ -221,8 +221,8 @@ impl Heap {
         let (mut stalled, mut unfinished) = (0u64, 0u64);
         for _ in 0..ROUNDS {
             let listed = {
-                let holdings = self.holdings.lock();
-                if all { holdings.pending } else { holdings.urgent }
+                let local_holds = self.local_holds.lock();
+                if all { local_holds.pending } else { local_holds.urgent }
             };
             let Some(number) = arenas_in((listed | unfinished) & !stalled).next() else {
                 if stalled == 0 {
@@ -246,7 +246,7 @@ impl Heap {
         // One round can uncover work for another: a queue's messages, then their attachments.
         // Beyond that it would only chase what others go on dropping.
         for _ in 0..8 {
-            let (pending, serial) = (self.holdings.lock().pending, self.serial.load(Relaxed));
+            let (pending, serial) = (self.local_holds.lock().pending, self.serial.load(Relaxed));
             // Another thread may have taken holds that were pending, and be releasing them now.
             let busy =
                 self.arenas().filter(|(_, it)| it.lock.is_held_by(serial) || it.dying.get() != 0);
@@ -279,7 +279,7 @@ impl Heap {
         }
         let began = sys::millis();
         self.free_some(false, Wait::For(MOMENT));
-        if self.holdings.lock().urgent != 0
+        if self.local_holds.lock().urgent != 0
             && sys::millis() - began >= MOMENT.as_millis() as u64 / 2
         {
             GAVE_UP_AT.store(sys::millis(), Relaxed);
@@ -309,12 +309,12 @@ impl ArenaTxn<'_> {
     /// Releases a hold of this arena now, and commits.
     pub(crate) fn release(&mut self, mut hold: Hold) -> Result<()> {
         let slot = std::mem::replace(&mut hold.slot, GIVEN_AWAY);
-        let record = self.heap.holdings.lock().leave(slot);
+        let record = self.heap.local_holds.lock().leave(slot);
         if record != 0 {
             self.detach(record)?;
         }
         let is_done = self.free_dying(BATCH)?;
-        if !is_done || self.heap.holdings.lock().urgent != 0 {
+        if !is_done || self.heap.local_holds.lock().urgent != 0 {
             self.heap.chore.request();
         }
         Ok(())
@@ -325,7 +325,7 @@ impl ArenaTxn<'_> {
     #[inline]
     pub(in crate::heap) fn free_dropped(&mut self) -> Result<bool> {
         let (heap, header) = (self.heap, self.heap.header());
-        let records = heap.holdings.lock().take_dropped(self.number, BATCH);
+        let records = heap.local_holds.lock().take_dropped(self.number, BATCH);
         if records.is_empty() && self.arena.dying.get() == 0 {
             return Ok(true);
         }
@@ -358,21 +358,21 @@ impl Hold {
         if self.slot == GIVEN_AWAY {
             return;
         }
-        let mut holdings = self.heap.holdings.lock();
-        let is_due = match holdings.leave(self.slot) {
+        let mut local_holds = self.heap.local_holds.lock();
+        let is_due = match local_holds.leave(self.slot) {
             0 => return,
             record if self.may_linger => {
                 // An idle process keeps these, so all members together get a sixteenth of the budget.
                 let header = self.heap.header();
                 let share = header.budget.get() / 16 / u64::from(header.members.get().max(1));
-                holdings.add_lingering(record, self.size, share)
+                local_holds.add_lingering(record, self.size, share)
             }
             record => {
-                holdings.add_urgent(record);
+                local_holds.add_urgent(record);
                 true
             }
         };
-        drop(holdings);
+        drop(local_holds);
         if is_due {
             self.heap.free_urgent();
         }

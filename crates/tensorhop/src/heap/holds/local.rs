@@ -31,7 +31,7 @@ struct Dropped {
     lingering_bytes: u64,
 }
 
-pub(in crate::heap) struct Holdings {
+pub(in crate::heap) struct LocalHolds {
     pub(in crate::heap) slots: Vec<Slot>,
     vacant: Vec<u32>,
     dropped: [Dropped; MAX_ARENAS],
@@ -41,7 +41,7 @@ pub(in crate::heap) struct Holdings {
     pub(super) urgent: u64,
 }
 
-impl Default for Holdings {
+impl Default for LocalHolds {
     fn default() -> Self {
         let (slots, vacant) = Default::default();
         let dropped = std::array::from_fn(|_| Dropped::default());
@@ -49,7 +49,7 @@ impl Default for Holdings {
     }
 }
 
-impl Holdings {
+impl LocalHolds {
     #[inline]
     pub(in crate::heap) fn insert(
         &mut self,

@@ -175,7 +175,7 @@ impl ArenaTxn<'_> {
             }
             self.commit();
             if let Some(record) = passed_on {
-                heap.holdings.lock().add_urgent(record);
+                heap.local_holds.lock().add_urgent(record);
                 self.has_passed_on = true;
             }
         }

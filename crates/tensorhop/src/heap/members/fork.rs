@@ -53,7 +53,7 @@ pub(in crate::heap) fn watch(heap: &Arc<Heap>) {
 fn register_child(heap: &Heap) -> Result<ChildMember> {
     static MADE: AtomicUsize = AtomicUsize::new(0);
     let deadline = Deadline::after(None);
-    let count = heap.holdings.lock().slots.len() + HOLDS_PER_CHILD;
+    let count = heap.local_holds.lock().slots.len() + HOLDS_PER_CHILD;
     if MADE.fetch_add(count, Relaxed) >= HOLDS_BETWEEN_REAPS {
         MADE.store(count, Relaxed);
         heap.reap(&Deadline::immediate()).or_report(NOT_FREED);
@@ -61,7 +61,7 @@ fn register_child(heap: &Heap) -> Result<ChildMember> {
     let member = heap.add_child(&deadline)?;
     let owner = member.serial | IS_MEMBER;
     // The gate is closed, so the slots stay as they are.
-    let slots = heap.holdings.lock().slots.clone();
+    let slots = heap.local_holds.lock().slots.clone();
     let mut inherited: Vec<_> =
         (0..slots.len()).filter(|&at| slots[at].record != 0 && slots[at].is_inherited).collect();
     let arena = |&at: &usize| arena_of_hold(slots[at].record);
@@ -88,7 +88,7 @@ fn prepare() {
         if registered.is_err() {
             // A fork cannot be refused. The child's tensors stay right if these holds never go.
             heap.mark(IMMORTAL);
-            heap.holdings.lock().slots.iter_mut().for_each(|slot| slot.record = 0);
+            heap.local_holds.lock().slots.iter_mut().for_each(|slot| slot.record = 0);
         }
         (heap, registered)
     });
@@ -117,19 +117,19 @@ fn child() {
         heap.serial.store(0, Relaxed);
         heap.seat.store(usize::MAX, Relaxed);
         heap.own_arena.store(NO_ARENA, Relaxed);
-        heap.holdings.lock().forget_dropped();
+        heap.local_holds.lock().forget_dropped();
         heap.mapping.forget_borrowers();
         heap.unmap_beyond(0);
         let plan = plans.iter().position(|(planned, _)| Arc::ptr_eq(planned, &heap));
         match plan.map(|at| plans.swap_remove(at).1) {
             Some(Ok(registered)) => become_member(&heap, registered),
-            _ => heap.holdings.lock().slots.iter_mut().for_each(|slot| slot.record = 0),
+            _ => heap.local_holds.lock().slots.iter_mut().for_each(|slot| slot.record = 0),
         }
     }
 }
 
 fn become_member(heap: &Heap, ChildMember { member, parent, token, records }: ChildMember) {
-    for (slot, record) in heap.holdings.lock().slots.iter_mut().zip(records) {
+    for (slot, record) in heap.local_holds.lock().slots.iter_mut().zip(records) {
         slot.record = record;
     }
     // A parent in another namespace has no pid here.

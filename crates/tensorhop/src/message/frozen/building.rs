@@ -13,7 +13,7 @@ use super::reading::{Frozen, StoredKey, bytes};
 use crate::deadline::Deadline;
 use crate::error::{During, Error, Result};
 use crate::heap::kind::Kind;
-use crate::heap::{Heap, LARGE, registry};
+use crate::heap::{Heap, LARGE_BLOCK, registry};
 use crate::message::body::{Reader, Token, malformed};
 use crate::message::manifest::{self, Counts, Located, Part, Writer};
 use crate::message::seal::Draft;
@@ -143,7 +143,7 @@ impl Freezer {
         if self.open.as_ref().is_none_or(|open| open.used + need > open.memory.size() as usize) {
             self.close(deadline)?;
             let spare = self.heap.room();
-            let generous = self.total.min(2 * LARGE).max(self.total / 16).min(spare / 8);
+            let generous = self.total.min(2 * LARGE_BLOCK).max(self.total / 16).min(spare / 8);
             let generous = generous.max(SMALLEST_SEGMENT) as usize;
             let memory = self.allocate(need * (generous / need).max(1), deadline)?;
             self.open = Some(Open { number: self.add_segment(None)?, memory, used: 0 });
