@@ -30,7 +30,7 @@ def in_reference(page):
         if heading := re.fullmatch(r"(#+) `([\w.]+)(\(.*\))?`", line):
             level, name, parameters = heading.groups()
             if level == "##":
-                module = name if not parameters else "tensorhop"
+                module = name if name.islower() and not parameters else "tensorhop"
             if name.startswith("tensorhop."):
                 owner = name
             elif parameters or "." in name:
@@ -38,6 +38,8 @@ def in_reference(page):
             else:
                 # A record that `stats` returns. Only its fields are public, not where it lives.
                 owner = f"{pkgutil.resolve_name('tensorhop.stats').__module__}.{name}"
+            # A default that stands for none at all is printed as `<none>`.
+            parameters = parameters and re.sub(r"<(\w+)>", r"\1", parameters)
             yield owner, parameters and ast.parse(f"def f{parameters}: ...").body[0].args
         elif field := re.match(r"\| `(\w+)` \|", line):
             yield f"{owner}.{field[1]}", None
@@ -103,9 +105,10 @@ def command_words(cli, *command):
 
 
 def released_command(package):
-    """The release's command, which needs nothing of its package for `--help` but a version."""
+    """The release's command, which uses nothing of its package for `--help` but a version."""
     stand_in = sys.modules["released"] = types.ModuleType("released")
     stand_in.__path__, stand_in.__version__ = [str(package)], "released"
+    stand_in._install = None
     return importlib.import_module("released._cli")
 
 

@@ -18,8 +18,14 @@ def rust_examples():
     """Their folder. TENSORHOP_EXAMPLES names one for a machine without cargo."""
     if folder := os.environ.get("TENSORHOP_EXAMPLES"):
         return Path(folder).absolute()
-    build = "cargo build --locked -p tensorhop --example echo --example frame_producer"
-    command = [*build.split(), "--message-format=json-render-diagnostics"]
+    # With the features of `make test-rust`, which has built them already.
+    build = "cargo build --locked -p tensorhop --all-features"
+    command = [
+        *build.split(),
+        "--example=echo",
+        "--example=frame_producer",
+        "--message-format=json-render-diagnostics",
+    ]
     reports = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
     return next(Path(report["executable"]).parent for report in reports if report.get("executable"))
 
