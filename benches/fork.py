@@ -1,7 +1,7 @@
 """A fork beside 1 GiB of arrays that came through a queue, and the writes that follow it.
 
-The first fork copies what tensorhop delivered, so the fair comparison is of the whole: receiving the
-arrays, forking twice, and writing to all of them. Memory is what they take at the end.
+The first fork copies what tensorhop delivered, so the fair comparison is of the whole: receiving
+the arrays, forking twice, and writing to all of them. Memory is what they take at the end.
 """
 
 import importlib
