@@ -56,7 +56,7 @@ def holder_that_is_never_reaped():
         lock.acquire()
         _kept = [mp.Lock() for _ in range(6000)]
         while not tensorhop.stats().errors:
-            started(idle)
+            os.fork() or idle()
         die()
 
     holder = started(hold_and_fork)

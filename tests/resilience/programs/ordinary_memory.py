@@ -296,7 +296,7 @@ def registration_cache(size, route):
     array = obtain()
     cached.value = array.ctypes.data
     del array
-    if size < 64 * KIB:
+    if size < MIB:
         # Another process punches pages out, and no hook here sees that.
         assert in_a_child(lambda: tensorhop.empty(120 * MIB, "u1")) == 0
         assert in_a_child(lambda: tensorhop.empty(128 * MIB - 64 * KIB, "u1")) == 0

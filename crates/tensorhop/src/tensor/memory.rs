@@ -399,7 +399,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         // A registration cache is told at once of a large tensor, so that it unpins the pages. For a
         // small one a system call would be too slow, and it is told only before they can be stale.
-        const WORTH_A_CALL: u64 = 64 << 10;
+        const WORTH_A_CALL: u64 = 1 << 20;
         let was_in_heap = matches!(self.backing, Backing::Received(_) | Backing::Overlaid(..))
             || self.is_shared && self.device == Device::Cpu;
         if was_in_heap && self.len >= WORTH_A_CALL {
