@@ -73,6 +73,11 @@ def verify(sender: int, index: int, arrays: list[Any]) -> None:
         raise SoakError(f"message {index} of producer {sender} is torn")
 
 
+def daemonise_some(worker: int) -> None:
+    if worker % 4 == 2:
+        os.closerange(3, 1024)
+
+
 def overwrite_in_a_child(messages: Iterable[Any]) -> None:
     """The copies among them must be none the worse for it."""
     if not (child := os.fork()):
@@ -100,12 +105,14 @@ class Soak:
         self.running: dict[int, int] = {}
 
     def produce(self, me: int) -> None:
+        daemonise_some(me)
         for index in range(MAX_PER_PRODUCER):
             self.queue.put(make(me, index))
             self.done[me] = index + 1
         signal.pause()
 
     def consume(self, me: int) -> None:
+        daemonise_some(me)
         kept: deque[Any] = deque()
         latest: dict[int, int] = {}
         self.is_taking[me] = True
@@ -191,8 +198,6 @@ class Soak:
 
 def work(role: Callable[[int], None], number: int) -> NoReturn:
     try:
-        if number % 4 == 2:
-            os.closerange(3, 1024)
         role(number)
         os._exit(0)
     finally:
