@@ -174,10 +174,12 @@ pub(super) fn attributes<const N: usize>(address: usize, wanted: [u32; N]) -> Re
 pub fn pool_allocation_id(address: usize) -> Result<Option<u64>> {
     // BUFFER_ID, DEVICE_ORDINAL and MEMPOOL_HANDLE.
     let ([id, device, pool], mut current) = (attributes(address, [7, 9, 17])?, 0);
+    if pool == 0 {
+        return Ok(None);
+    }
     let gpu = Gpu::at(device as u32)?;
     // SAFETY: the driver writes one handle.
-    let is_in_pool =
-        pool != 0 && unsafe { attempt!(cuDeviceGetMemPool(&mut current, gpu.handle))? };
+    let is_in_pool = unsafe { attempt!(cuDeviceGetMemPool(&mut current, gpu.handle))? };
     Ok((is_in_pool && current as u64 == pool).then_some(id))
 }
 
