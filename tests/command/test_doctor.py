@@ -90,7 +90,7 @@ def test_the_doctor_and_the_page_of_what_is_supported_agree():
     rows = [line.split("|") for line in (ROOT / "docs/support.md").read_text().splitlines()]
     listed = {row[1].strip(): row[2].strip() for row in rows if len(row) == 5}
     first, last = map(support.dotted, support.PYTHONS)
-    newest = versions.TESTED[-1].rpartition(".")[0]
+    newest = support.dotted(versions.NEWEST)
     assert listed["Python"] == f"CPython {first} to {last}"
     assert listed["PyTorch"].startswith(f"{support.dotted(versions.OLDEST)} to {newest}")
     assert f"(CUDA {support.dotted(support.OLDEST_CUDA)})" in listed["NVIDIA driver"]
