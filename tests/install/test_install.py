@@ -58,3 +58,17 @@ def test_the_drop_in_alone_installs_nothing(programs):
         assert os.environ == before[1]
         assert type(multiprocessing.get_context("spawn").Lock()).__module__.startswith("multi")
     """)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "launcher"),
+    [
+        ("multiprocessing fork first", RUN),
+        ("multiprocessing spawn first", RUN),
+        ("multiprocessing fork in-workers", RUN),
+        ("tensorhop.multiprocessing forkserver first", ()),
+        ("", RUN),
+    ],
+)
+def test_a_limit_on_file_size_stops_no_message(programs, arguments, launcher):
+    programs.run("file_size_limit.py", *arguments.split(), launcher=launcher)

@@ -53,7 +53,7 @@ mod _native {
         torch::storage::swap_memory,
         transport::pipes::{is_small_and_plain, read_message, write_pickle},
         transport::tickets::{
-            Anchor, ChildKeeper, Heap, home, inherit, receive, send, send_pickle, spend,
+            Anchor, ChildKeeper, Heap, has_heap, home, inherit, receive, send, send_pickle, spend,
         },
     };
 

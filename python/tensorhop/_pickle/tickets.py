@@ -17,6 +17,7 @@ from .. import _frameworks, _native
 from .._errors import OutOfMemoryError
 from .._native import SendPolicy
 from .._patch.registry import TICKETS
+from .._patch.standing_aside import heap_serves
 from . import by_value, pickler, spawning
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class TicketOutput(pickler.Output):
         is_wanted = adapter.NUMBER == _frameworks.TORCH or (
             is_kept and adapter.NUMBER != _frameworks.NUMPY
         )
-        is_moved = _policy.shares_torch_tensors and is_wanted
+        is_moved = _policy.shares_torch_tensors and is_wanted and heap_serves()
         if is_moved or adapter.lies_in_shared_memory(obj, _policy):
             return _frameworks.reduce(adapter, obj, self, self._issue)
         if _policy.shares_only_on_request and adapter.NUMBER == _frameworks.NUMPY:
@@ -131,7 +132,7 @@ def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
     (output := TicketOutput()).dump_whole(obj, by_value.for_child())
     inner = None
     with contextlib.suppress(OutOfMemoryError):
-        to_child = spawning.heap_for_child(_native.home())
+        to_child = heap_serves() and spawning.heap_for_child(_native.home())
         if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
             inner = _Call(_native.HeapPickle, _Call(_redeem, to_child, ticket))
     return _load_in_child, (spawning.heaps_for_child(popen), inner or output.joined())

@@ -12,6 +12,7 @@ from .. import _frameworks, _imports
 from .._frameworks.unserved import Unserved
 from .._native import SendPolicy
 from .._patch.registry import SHARE_MEMORY
+from .._patch.standing_aside import heap_serves
 from . import loaders, versions
 
 # In a process's configuration: it allocates memory that its receivers will pin.
@@ -38,6 +39,7 @@ def _apply(torch: Any) -> None:
         return (
             storage.device.type == "cpu"
             and storage.nbytes() > 0
+            and heap_serves()
             and not isinstance(adapter(), Unserved)
             and not adapter().is_left_to_torch(storage)
         )
@@ -63,7 +65,11 @@ def _apply(torch: Any) -> None:
         return share_tensor(self)
 
     def storage_new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
-        if torch.device(device).type != "cpu" or isinstance(adapter(), Unserved):
+        if (
+            torch.device(device).type != "cpu"
+            or isinstance(adapter(), Unserved)
+            or not heap_serves()
+        ):
             return new_shared(size, device=device)
         if PINNED in sys.modules["multiprocessing"].current_process()._config:
             pinning = _BY_RECEIVERS

@@ -7,6 +7,7 @@ from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _activity, _imports, _native
+from .._patch.standing_aside import heap_serves
 from .._pickle import spawning, tickets
 from .._torch import loaders
 from . import _executors, _standard
@@ -18,7 +19,8 @@ class _FamilyHeap:
     """Each `Process` takes this along, so that a family's tickets need no descriptor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (spawning.heap_for_child(_native.home()), loaders.before_start())
+        to_child = spawning.heap_for_child(_native.home()) if heap_serves() else None
+        return _arrive, (to_child, loaders.before_start())
 
 
 def _arrive(_arrival: object, feeds_pin_thread: bool) -> _FamilyHeap:
@@ -35,7 +37,8 @@ def _include(process: Any) -> None:
 def _make_heap() -> None:
     # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
     with contextlib.suppress(Exception):
-        _native.home()
+        if heap_serves():
+            _native.home()
 
 
 def share_heap_with_children() -> None:

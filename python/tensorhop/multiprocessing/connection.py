@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _native
 from .._patch.registry import PIPES
+from .._patch.standing_aside import heap_serves
 from .._pickle import by_value, spawning, tickets
 from .._waiting import is_readable
 from . import _standard
@@ -102,7 +103,8 @@ def _has_usual_bytes(end: Any) -> bool:
 
 def _is_usual(end: Connection) -> bool:
     """Whether the standard `send` and `recv` would call nothing of the program's own."""
-    return _has_usual_bytes(end) and _standard.pickles_as_usual(connection)
+    is_usual = _has_usual_bytes(end) and _standard.pickles_as_usual(connection)
+    return is_usual and (end._anchor is not None or heap_serves())
 
 
 def send_under(end: Connection, obj: object, lock: Any) -> None:
@@ -184,7 +186,7 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
     anchor, wanted, (first, second) = (
-        _native.Anchor(),
+        _native.Anchor() if heap_serves() else None,
         by_value.for_messages(ctx),
         connection.Pipe(duplex),
     )

@@ -1,18 +1,22 @@
 """Contexts and processes."""
 
+import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable
 from multiprocessing import context, process
 from multiprocessing import queues as standard_queues
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _imports, _native
+from .._patch.standing_aside import heap_serves
 from .._torch import forking
 from .._torch.patches import PINNED
 from . import _executors, _processes, _standard, connection, queues, synchronize
 
 __getattr__ = _standard.fallback("multiprocessing.context")
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _sharedctypes() -> Any:
@@ -20,9 +24,24 @@ def _sharedctypes() -> Any:
     return _imports.load("multiprocessing.sharedctypes")
 
 
-def _has_own_pickler() -> bool:
-    """Only the standard queues and pools call a pickler that the program has swapped in."""
-    return not _standard.pickles_as_usual(standard_queues)
+def _or_standard(pickles: bool = False) -> Callable[[F], F]:
+    """Have a context's method give the standard library's object where ours would differ.
+
+    That is so without a heap. And only the standard queues and pools call a pickler that the
+    program has swapped in.
+    """
+
+    def decorate(ours: F) -> Any:
+        standard = getattr(context.BaseContext, ours.__name__)
+
+        @functools.wraps(ours)
+        def make(self: Any, *args: Any, **kwargs: Any) -> Any:
+            serves = heap_serves() and (not pickles or _standard.pickles_as_usual(standard_queues))
+            return (ours if serves else standard)(self, *args, **kwargs)
+
+        return make
+
+    return decorate
 
 
 class _Started(process.BaseProcess):
@@ -85,49 +104,53 @@ class BaseContext(context.BaseContext):
         child._config[PINNED] = True
         return child
 
+    @_or_standard(pickles=True)
     def Queue(self, maxsize: int = 0) -> queues.Queue:
         """Return a queue."""
-        if _has_own_pickler():
-            return context.BaseContext.Queue(self, maxsize)  # type: ignore[return-value]
         return queues.Queue(maxsize, ctx=self)
 
+    @_or_standard(pickles=True)
     def JoinableQueue(self, maxsize: int = 0) -> queues.JoinableQueue:
         """Return a queue with `task_done` and `join`."""
-        if _has_own_pickler():
-            return context.BaseContext.JoinableQueue(self, maxsize)  # type: ignore[return-value]
         return queues.JoinableQueue(maxsize, ctx=self)
 
+    @_or_standard(pickles=True)
     def SimpleQueue(self) -> queues.SimpleQueue:
         """Return a queue with no limit."""
-        if _has_own_pickler():
-            return context.BaseContext.SimpleQueue(self)  # type: ignore[return-value]
         return _executors.simple_queue_for(self)  # type: ignore[no-any-return]
 
+    @_or_standard()
     def Event(self) -> synchronize.Event:
         """Return an event."""
         return synchronize.Event(ctx=self)
 
     # As in the standard library, `get_context` also settles the default start method.
+    @_or_standard()
     def Lock(self) -> synchronize.Lock:
         """Return a lock, which passes on if its holder is killed."""
         return synchronize.Lock(ctx=self.get_context())
 
+    @_or_standard()
     def RLock(self) -> synchronize.RLock:
         """Return a recursive lock, which passes on if its holder is killed."""
         return synchronize.RLock(ctx=self.get_context())
 
+    @_or_standard()
     def Semaphore(self, value: int = 1) -> synchronize.Semaphore:
         """Return a semaphore."""
         return synchronize.Semaphore(value, ctx=self.get_context())
 
+    @_or_standard()
     def BoundedSemaphore(self, value: int = 1) -> synchronize.BoundedSemaphore:
         """Return a semaphore that cannot rise above `value`."""
         return synchronize.BoundedSemaphore(value, ctx=self.get_context())
 
+    @_or_standard()
     def Condition(self, lock: Any = None) -> synchronize.Condition:
         """Return a condition variable."""
         return synchronize.Condition(lock, ctx=self.get_context())
 
+    @_or_standard()
     def Barrier(
         self,
         parties: int,
@@ -137,31 +160,38 @@ class BaseContext(context.BaseContext):
         """Return a barrier, which breaks if a party dies while it waits."""
         return synchronize.Barrier(parties, action, timeout, ctx=self.get_context())
 
+    @_or_standard()
     def RawValue(self, typecode_or_type: Any, *args: Any) -> Any:
         """Return a ctypes object in shared memory."""
         return _sharedctypes().RawValue(typecode_or_type, *args)
 
+    @_or_standard()
     def RawArray(self, typecode_or_type: Any, size_or_initializer: Any) -> Any:
         """Return a ctypes array in shared memory."""
         return _sharedctypes().RawArray(typecode_or_type, size_or_initializer)
 
+    @_or_standard()
     def Value(self, typecode_or_type: Any, *args: Any, lock: Any = True) -> Any:
         """Return a shared value with a lock."""
         return _sharedctypes().Value(typecode_or_type, *args, lock=lock, ctx=self.get_context())
 
+    @_or_standard()
     def Array(self, typecode_or_type: Any, size_or_initializer: Any, *, lock: Any = True) -> Any:
         """Return a shared array with a lock."""
         ctx = self.get_context()
         return _sharedctypes().Array(typecode_or_type, size_or_initializer, lock=lock, ctx=ctx)
 
+    @_or_standard()
     def Pipe(self, duplex: bool = True) -> tuple[connection.Connection, connection.Connection]:
         """Return the two ends of a pipe."""
         return connection.pipe_for(self, duplex)
 
+    @_or_standard()
     def Manager(self) -> Any:
         """Return a manager that has been started."""
         return _imports.load("multiprocessing._managers").start(self.get_context())
 
+    @_or_standard(pickles=True)
     def Pool(
         self,
         processes: int | None = None,
@@ -170,10 +200,6 @@ class BaseContext(context.BaseContext):
         maxtasksperchild: int | None = None,
     ) -> Any:
         """Return a pool, in which a dead worker fails its task."""
-        if _has_own_pickler():
-            return context.BaseContext.Pool(
-                self, processes, initializer, initargs, maxtasksperchild
-            )
         from .pool import Pool
 
         return Pool(processes, initializer, initargs, maxtasksperchild, context=self.get_context())

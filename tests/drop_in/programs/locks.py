@@ -50,6 +50,7 @@ def fork_during_an_exit():
 def holder_that_is_never_reaped():
     """A process that forks with no room for its child's holds keeps its own for good."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
+    tensorhop.Queue()  # Under that limit, the drop-in would make no heap itself.
     lock = mp.Lock()
 
     def hold_and_fork():

@@ -34,6 +34,12 @@ pub fn home(py: Python<'_>) -> PyResult<Heap> {
     Call::new(py).check(raw::home_to_share()).map(Heap)
 }
 
+/// Whether this process has made or joined that heap yet.
+#[pyfunction]
+pub fn has_heap() -> bool {
+    raw::existing_home().is_some()
+}
+
 /// Joins the heap that a child keeper's descriptors stand for. They stay the caller's.
 #[pyfunction]
 pub fn inherit(py: Python<'_>, fds: [i32; 3], as_home: bool) -> PyResult<Heap> {
