@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import faulthandler
+import gc
 import itertools
 import multiprocessing.pool
 import os
@@ -22,9 +23,10 @@ import tensorhop
 import tensorhop.multiprocessing as mp
 import torch
 from support import DEADLINE, kill, wait_until
-from support.heap_probes import MIB, until_blocked, used
+from support.heap_probes import MIB, descriptors, until_blocked, until_waiting, used
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
+from tensorhop.multiprocessing import _parent_death
 from tensorhop.multiprocessing.pool import _read_ahead
 
 
@@ -119,7 +121,7 @@ def test_a_closed_pool_ends_although_a_worker_dies():
         pool.close()
         pool.join()
     assert not result.successful()
-    assert [type(error) for error in errors] == [WorkerDiedError]
+    assert [isinstance(error, WorkerDiedError) for error in errors] == [True]
 
 
 def test_workers_killed_while_idle_fail_nothing():
@@ -310,12 +312,78 @@ def test_a_tensor_counts_as_a_small_task_since_only_its_handle_takes_room_in_a_p
         assert pool.imap(len, tasks()).next(DEADLINE / 3) == 1 << 18
 
 
-def test_imap_reads_few_large_tasks_ahead():
+@pytest.mark.parametrize("make", [multiprocessing.get_context("fork").Pool, fork.Pool])
+def test_imap_reads_one_large_task_ahead(make):
+    read, may_start = [], fork.Event()
+    with make(1, may_start.wait) as pool:
+        results = pool.imap(len, (read.append(n) or bytes(1 << 20) for n in range(3)))
+        wait_until(lambda: read)
+        until_blocked(pool._task_handler)
+        assert read == [0]
+        may_start.set()
+        assert list(results) == [1 << 20] * 3
+
+
+def test_small_tasks_are_pickled_at_once_behind_a_busy_worker():
+    pickled = []
+
+    class Witness:
+        def __reduce__(self):
+            pickled.append(None)
+            return int, ()
+
     with fork.Pool(1, signal.pause) as pool:
-        pool.imap(len, itertools.repeat(bytes(1 << 20)))
-        wait_until(lambda: pool._inqueue.qsize() == 10)
-        time.sleep(1.5)  # Small ones would have gone on by now.
-        assert pool._inqueue.qsize() == 10
+        pool.map_async(abs, [Witness() for _ in range(300)], 1)
+        wait_until(lambda: pickled)
+        until_blocked(pool._task_handler)
+        assert len(pickled) == 300
+
+
+def count_and_make(size):
+    MADE.value += 1
+    return bytes(size)
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1 << 20, 2, 2), (1000, 60, 140)])
+def test_a_worker_waits_as_on_a_pipe_while_a_callback_pauses(size, least, most):
+    global MADE
+    MADE, may_go_on, saved = fork.RawValue("i"), threading.Event(), []
+    with fork.Pool(1) as pool:
+        for _ in range(200):
+            pool.apply_async(
+                count_and_make, [size], callback=lambda it: saved.append(may_go_on.wait() * len(it))
+            )
+        pool.close()
+        try:
+            wait_until(lambda: MADE.value >= least)
+            until_waiting(pool._pool[0].pid, "put")
+            assert MADE.value <= most
+        finally:
+            may_go_on.set()
+        pool.join()
+    assert saved == [size] * 200
+
+
+def test_a_crashed_task_can_be_skipped_by_catching_a_timeout():
+    with fork.Pool(1) as pool:
+        with pytest.raises(multiprocessing.TimeoutError, match="exited with code 3"):
+            pool.apply_async(os._exit, [3]).get(DEADLINE)
+        with pytest.raises(WorkerDiedError) as caught:
+            pool.imap(os._exit, [3]).next(DEADLINE)
+    assert not isinstance(caught.value, multiprocessing.TimeoutError)
+
+
+@pytest.mark.skipif(not _parent_death._CAN_SHARE, reason="each worker needs a pipe of its own")
+def test_a_worker_takes_no_more_descriptors_than_a_standard_one():
+    def with_workers(count):
+        with fork.Pool(count):
+            return len(descriptors())
+
+    with_workers(1)
+    gc.collect()
+    few = with_workers(1)
+    gc.collect()
+    assert with_workers(11) - few == 2 * 10
 
 
 def test_the_standard_pool_works_on_a_context_of_the_drop_in():
@@ -383,6 +451,6 @@ def test_a_terminated_pool_lets_go_of_its_tasks():
     with mp.get_context("fork").Pool(1) as pool:
         pool.apply_async(time.sleep, [600])
         for _ in range(4):
-            pool.apply_async(len, [np.ones(MIB)])
-        wait_until(lambda: used() - before > 32 * MIB)
+            pool.apply_async(len, [np.ones(4 * MIB)])
+        wait_until(lambda: used() - before >= 32 * MIB)
     wait_until(lambda: used() - before < 8 * MIB)

@@ -20,7 +20,7 @@ def tie_if_worker(process: Any) -> None:
     """Left alone, one would wait for ever once its parent is killed, and keep its tensors."""
     target = getattr(process, "_target", None)
     if target is not None and target is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
-        pipe = ParentPipe()
+        pipe = ParentPipe.for_child()
         pipe.hold_for(process)
         process._target = functools.partial(_die_with_parent, pipe, target)
 

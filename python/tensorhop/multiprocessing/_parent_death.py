@@ -9,11 +9,13 @@ short:
 - `parent_process().sentinel` stays open in every process that the parent forks later.
 - A thread that waits would have Python 3.12 and later warn whenever the child forks.
 
-Each child has a pipe of its own, because before Linux 5.6 one reader's end signals the others.
+Children share one pipe, to spare their parent's descriptors, and each opens it anew to get a signal
+of its own. But before Linux 5.6 one reader's end signals the others, so there none is shared.
 """
 
 import fcntl
 import os
+import re
 import threading
 import weakref
 from multiprocessing import reduction
@@ -25,6 +27,9 @@ _write_ends: dict[object, int] = {}
 _listing = threading.RLock()
 # The pipe by which this process follows its parent.
 _followed: int | None = None
+_CAN_SHARE = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 6]
+# The one that this process's children share, while it has any.
+_shared: "weakref.WeakSet[ParentPipe]" = weakref.WeakSet()
 
 
 def _close_write_end(key: object) -> None:
@@ -35,6 +40,7 @@ def _close_write_end(key: object) -> None:
 def _after_fork() -> None:
     global _followed
     _followed = None
+    _shared.clear()
     _listing.release()
     for key in list(_write_ends):
         _close_write_end(key)
@@ -45,18 +51,37 @@ os.register_at_fork(
 )
 
 
-class ParentPipe:
-    """A pipe to one child. Pass it in the child's target or arguments, and call `hold_for`.
+class _WriteEnd:
+    def __init__(self, fd: int) -> None:
+        key = object()
+        _write_ends[key] = fd
+        weakref.finalize(self, _close_write_end, key).atexit = False
 
-    `Process.start` drops those, which closes the parent's copy of the read end.
+
+class ParentPipe:
+    """Get one from `for_child`, pass it in the child's target or arguments, and call `hold_for`.
+
+    `Process.start` drops those, which closes the parent's read end unless the pipe is shared.
     """
 
     def __init__(self) -> None:
-        self._key = object()
         with _listing:
-            self._read_end, _write_ends[self._key] = os.pipe()
+            self._read_end, write_end = os.pipe()
+            self._write_end = _WriteEnd(write_end)
         self._closing = weakref.finalize(self, os.close, self._read_end)
         self._closing.atexit = False
+
+    @classmethod
+    def for_child(cls) -> "ParentPipe":
+        with _listing:
+            for pipe in _shared:
+                return pipe
+            pipe = cls()
+            if _CAN_SHARE:
+                # A child may be of another user by the time that it opens the pipe.
+                os.fchmod(pipe._read_end, 0o444)
+                _shared.add(pipe)
+        return pipe
 
     def __getstate__(self) -> Any:
         return reduction.DupFd(self._read_end)
@@ -67,13 +92,17 @@ class ParentPipe:
 
     def hold_for(self, process: object) -> None:
         """In the parent: keep it open while `process` lives. A running child's always does."""
-        weakref.finalize(process, _close_write_end, self._key).atexit = False
+        weakref.finalize(process, id, self if _CAN_SHARE else self._write_end).atexit = False
 
     def follow(self, number: int) -> None:
         """In the child: get this signal when the parent ends, or now if it has ended already."""
         global _followed
-        self._closing.detach()
-        _followed = self._read_end
+        if _CAN_SHARE:
+            _followed = os.open(f"/proc/self/fd/{self._read_end}", os.O_RDONLY | os.O_NONBLOCK)
+            self._closing()
+        else:
+            _followed = self._read_end
+            self._closing.detach()
         # So that the pipe also holds a program which this process executes.
         os.set_inheritable(_followed, True)
         fcntl.fcntl(_followed, fcntl.F_SETOWN, os.getpid())

@@ -4,12 +4,15 @@ import tensorhop.multiprocessing as mp
 
 
 def tasks_wait_for_memory():
+    """A tensor takes only a handle in a pipe, so many are sent ahead."""
+    import torch
+
     class Large:
         def __reduce__(self):
             if vars(self).setdefault("attempts", []):
                 go.set()
             self.attempts.append(1)
-            return bytes, (bytes(6 << 20),)
+            return torch.detach, (torch.empty(6 << 20, dtype=torch.uint8),)
 
     go = mp.Event()
     with mp.get_context("fork").Pool(1, go.wait) as pool:

@@ -106,6 +106,12 @@ impl Service {
         Ok(kind!(Channel::opened(this.as_super())?, Service).waiting())
     }
 
+    /// Waits until at most `most` do, or the service is shut down.
+    fn _await_backlog(this: &Bound<'_, Self>, most: u32) -> PyResult<()> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Service).await_backlog(most, deadline))
+    }
+
     fn _maxsize(this: &Bound<'_, Self>) -> PyResult<u32> {
         Ok(kind!(Channel::opened(this.as_super())?, Service).channel.maxsize())
     }
@@ -121,7 +127,7 @@ impl Service {
 
     fn _server(this: &Bound<'_, Self>, policy: SendPolicy) -> PyResult<Server> {
         let server = kind!(Channel::opened(this.as_super())?, Service).server();
-        Ok(Server { inner: Some(Call::new(this.py()).check(server)?), policy })
+        Ok(Server { inner: Some(Call::new(this.py()).check(server)?), policy, pipe_bytes: 0 })
     }
 
     /// Makes a call for `tracker` to follow. It waits for room for at most `timeout`.
@@ -299,6 +305,8 @@ impl Tracker {
 pub struct Server {
     inner: Option<raw::Server>,
     policy: SendPolicy,
+    /// Of its last reply.
+    pipe_bytes: u64,
 }
 
 impl Server {
@@ -331,15 +339,23 @@ impl Server {
     #[pyo3(signature = (index, obj, has_failed = false))]
     fn answer(&mut self, index: usize, obj: &Bound<'_, PyAny>, has_failed: bool) -> PyResult<()> {
         let (policy, server) = (self.policy, RefCell::new(self.inner()?));
-        // SAFETY: see `send`.
-        send(&Call::new(obj.py()), obj, policy, |draft, deadline| unsafe {
-            server.borrow_mut().answer(index, draft, has_failed, deadline)
-        })
+        self.pipe_bytes = send(&Call::new(obj.py()), obj, policy, |draft, deadline| {
+            // SAFETY: see `send`.
+            unsafe { server.borrow_mut().answer(index, draft, has_failed, deadline)? };
+            Ok(pipe_bytes(draft))
+        })?;
+        Ok(())
     }
 
     fn deliver(&mut self, py: Python<'_>) -> PyResult<()> {
         let server = self.inner()?;
         Call::new(py).run(|deadline| server.deliver(deadline))
+    }
+
+    /// The same for a batch of one, after which it waits for its caller as the writer of a pipe would.
+    fn deliver_and_wait(&mut self, py: Python<'_>) -> PyResult<()> {
+        let (bytes, server) = (std::mem::take(&mut self.pipe_bytes), self.inner()?);
+        Call::new(py).run(|deadline| server.deliver_and_wait(bytes, deadline))
     }
 
     /// Stops serving. The calls that it has not delivered are dealt with as if it had died.

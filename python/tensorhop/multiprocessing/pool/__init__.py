@@ -1,7 +1,6 @@
 """The standard pool, on a service, in which a dead worker fails its task instead of hanging."""
 
 import gc
-import os
 from multiprocessing import pool
 from typing import Any
 
@@ -27,6 +26,7 @@ def clean_worker(*args: Any, **kwargs: Any) -> None:
 class Pool(pool.Pool):
     """`multiprocessing.pool.Pool`. The task of a worker that dies raises `WorkerDiedError`."""
 
+    _cache: dict[int, Any]
     _ctx: Any
     _processes: int
 
@@ -40,15 +40,13 @@ class Pool(pool.Pool):
     ) -> None:
         # The destructor reads this, which the standard pool also sets before it can fail.
         self._state = pool.INIT
-        try:
-            wanted = (os.cpu_count() or 1) if processes is None else max(processes, 1)
-        except TypeError:
+        if not (processes is None or hasattr(processes, "__index__")):
             raise TypeError(
                 f"processes is {processes!r}: give a number of workers, or None for one a core"
-            ) from None
-        self._backlog = 8 + 2 * wanted
+            )
         context = context or _default_context.get_context()
         super().__init__(processes, initializer, initargs, maxtasksperchild, context)
+        self._outqueue.jobs = self._cache
 
     @property
     def _change_notifier(self) -> Notifier:
@@ -62,8 +60,7 @@ class Pool(pool.Pool):
     def _setup_queues(self) -> None:
         self._inqueue = Tasks(self._ctx)
         self._outqueue = Caller(self._inqueue)
-        read_ahead = ReadAhead(self._outqueue, self._backlog)
-        self._quick_put, self._quick_get = read_ahead.put, read_ahead.get
+        self._quick_put, self._quick_get = ReadAhead(self._outqueue).put, self._outqueue.get
         self.Process = Workers(self._outqueue, self.Process).new  # type: ignore[method-assign]
 
     def _map_async(

@@ -1,42 +1,29 @@
-"""How many tasks a pool sends ahead of its workers, and so how far `imap` reads its iterable.
+"""How many tasks a pool sends ahead of its workers: as many as a pipe holds, and one more.
 
-The standard pool sends until a pipe is full: one large array, or hundreds of small tasks or shared
-tensors. A service counts messages, not bytes. So only a few wait, in case they are large. That
-would hang a program whose workers cannot go on until the iterable has. So when no answer comes for
-a while, more are sent for as long as the waiting ones would fit in a pipe.
+Programs depend on that both ways. A small task is pickled soon after it is submitted, however busy
+the workers are. And `imap` reads large items no faster than its workers take them.
 """
 
 import collections
-import itertools
-import threading
-from multiprocessing.pool import RUN
 from typing import Any
 
 from ..._tracebacks import with_frames_as_notes
 from ._tasks import Caller
 
-# More than a pipe holds of the smallest tasks.
-_MAX_TASKS = 2048
-# Twice what a pipe holds, since the sizes are estimates.
+# Twice what a pipe holds, since the sizes are estimates and too few tasks could hang a program.
 _MAX_BYTES = 128 << 10
-_STALL_SECONDS = 0.5
 
 
 class ReadAhead:
-    """Stands between a pool's threads and its calls."""
+    """Stands between a pool's task thread and its calls."""
 
-    def __init__(self, caller: Caller, usual: int) -> None:
+    def __init__(self, caller: Caller) -> None:
         self.caller, self.tasks = caller, caller.tasks
-        self.usual = self.limit = usual
-        # What the latest tasks would take in a pipe, the newest first.
-        self.sizes: collections.deque[int] = collections.deque(maxlen=_MAX_TASKS)
-        # Released at each answer, after which a worker takes the next task.
-        self.answered = threading.Lock()
+        # What the latest tasks would take in a pipe, as far back as all would fit, and the sum.
+        self.sizes: collections.deque[int] = collections.deque()
+        self.total = 0
 
     def put(self, task: Any) -> None:
-        """Only the pool's task thread calls this."""
-        if task is not None and self.tasks.qsize() >= self.limit:
-            self._wait_for_room()
         try:
             self.caller.send(task)
         except Exception as error:
@@ -44,23 +31,10 @@ class ReadAhead:
             del task
             with_frames_as_notes(error)
             raise
-        self.sizes.appendleft(self.tasks._last_pipe_bytes)
-
-    def get(self) -> Any:
-        """Only the pool's result thread calls this."""
-        answer = self.caller.get()
-        self.limit = self.usual
-        if self.answered.locked():
-            self.answered.release()
-        return answer
-
-    def _wait_for_room(self) -> None:
-        thread: Any = threading.current_thread()
-        is_stalled, weighed = self.limit > self.usual, 0
-        while (waiting := self.tasks.qsize()) >= self.limit and thread._state == RUN:
-            if is_stalled and waiting != weighed and waiting < _MAX_TASKS:
-                weighed = waiting
-                if sum(itertools.islice(self.sizes, waiting)) < _MAX_BYTES:
-                    self.limit = waiting + self.usual
-                    return
-            is_stalled = not self.answered.acquire(timeout=_STALL_SECONDS)
+        if task is None:
+            return
+        self.sizes.append(self.tasks._last_pipe_bytes)
+        self.total += self.sizes[-1]
+        while self.total > _MAX_BYTES:
+            self.total -= self.sizes.popleft()
+        self.tasks._await_backlog(len(self.sizes))

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import functools
+import multiprocessing
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing import pool
 from typing import Any
 
 from ... import _native
@@ -21,6 +23,10 @@ _LONGEST_WAIT = 4.0
 _RETRY_SECONDS = 0.05
 # How long the error of a dead worker's task waits to learn the worker's exit status.
 _STATUS_SECONDS = 2.0
+
+
+class LostResultError(WorkerDiedError, multiprocessing.TimeoutError):
+    """The standard pool never answers such a task, so programs skip it by catching a timeout."""
 
 
 class Notifier:
@@ -93,6 +99,8 @@ class Caller:
         self.orphans: list[tuple[Any, int, float]] = []
         # How the latest workers have ended, by pid.
         self.endings: dict[int, str] = {}
+        # The pool's unfinished results and iterators, by job.
+        self.jobs: dict[int, Any] = {}
 
     def send(self, task: Any) -> None:
         """Only the pool's task thread calls this. It sends None once no task is left."""
@@ -177,7 +185,10 @@ class Caller:
         return False, with_frames_as_notes(error)
 
     def _fail(self, key: Any, text: str) -> None:
-        self.ready.append(lambda: (*key, (False, WorkerDiedError(text))))
+        # An iterator would move on to its next item, which it never does after a timeout.
+        is_result = isinstance(self.jobs.get(key[0]), pool.ApplyResult)
+        error = LostResultError if is_result else WorkerDiedError
+        self.ready.append(lambda: (*key, (False, error(text))))
 
     def note_ending(self, pid: int, how: str) -> None:
         """Only the thread that watches the workers calls this, and the next."""
@@ -230,4 +241,4 @@ class WorkerEnd:
             # The standard worker would send the result's `repr`, which is no smaller.
             with contextlib.suppress(OutOfMemoryError):
                 self.server.answer(0, (False, error))
-        self.server.deliver()
+        self.server.deliver_and_wait()

@@ -108,7 +108,7 @@ class Workers:
             self._note_end(worker)
         has_started = failure = None
         try:
-            has_started, pipe = Event(), ParentPipe()
+            has_started, pipe = Event(), ParentPipe.for_child()
         except Exception as error:
             if not self.vacancies:
                 raise

@@ -131,6 +131,17 @@ impl Backlog {
         self.channel.wait(Awaiting::Room, deadline, has_room)?.ok_or_else(full)
     }
 
+    /// Waits until at most `most` calls wait, or the service is shut down.
+    pub(super) fn await_at_most(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
+        let is_short = || {
+            if self.waiting() > most {
+                self.prune_if_due(true, Wait::BARELY);
+            }
+            Ok((self.waiting() <= most || self.is_shut_down()).then_some(()))
+        };
+        self.channel.wait(Awaiting::Room, deadline, is_short).map(drop)
+    }
+
     /// Adds a new call, and returns its sequence number.
     pub(super) fn push(&self, call: &mut Hold, deadline: &Deadline<'_>) -> Result<u64> {
         loop {
@@ -150,7 +161,7 @@ impl Backlog {
     /// Ends a change that took calls out.
     fn finish_taking(&self, txn: ListTxn<'_>, count: usize) {
         self.channel.finish(txn);
-        if count != 0 && self.channel.maxsize() != 0 {
+        if count != 0 {
             self.channel.state().room.0.notify(u32::MAX);
         }
     }

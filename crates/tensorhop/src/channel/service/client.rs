@@ -240,6 +240,8 @@ impl Pending {
         let body = self.body()?;
         let reply = || {
             let message = self.take(REPLY)?.ok_or_else(malformed)?;
+            // Its server may be waiting for this.
+            body.changed.notify(u32::MAX);
             Ok(Delivery::new(message, Header::default(), Audience::OneReceiver))
         };
         match body.phase() {

@@ -87,6 +87,11 @@ impl Service {
         self.backlog.await_room(deadline)
     }
 
+    /// Waits until at most `most` calls wait for a server, the service is shut down, or the time is up.
+    pub fn await_backlog(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
+        self.backlog.await_at_most(most, deadline)
+    }
+
     /// Makes a call. If a `tracker` is to follow it, add it to that.
     ///
     /// # Safety

@@ -50,7 +50,7 @@ pub(crate) struct ServiceState {
 pub(super) struct CallBody {
     _attachments: [U32; 2],
     phase: U32,
-    /// Announces its end, or that its taker has left.
+    /// Announces its end, that its taker has left, or that its reply has been taken.
     pub(super) changed: Signal,
     /// These two are `MemberId`s. The second is 0 while it is in the list, whose lock guards it.
     pub(super) caller: U64,

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use super::backlog::{Backlog, Liveness, Taken};
+use super::client::WATCH_PERIOD;
 use super::layout::{CallBody, HAS_LEFT, Phase, REPLY, REQUEST};
 use super::roster::Slot;
 use crate::channel::base::Awaiting;
@@ -13,7 +14,9 @@ use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::Hold;
+use crate::heap::layout::BlockId;
 use crate::heap::members::membership::MemberId;
+use crate::heap::members::status::Operation;
 use crate::message::body::malformed;
 use crate::message::header::Header;
 use crate::message::open::{self, Audience, Contents, Delivery};
@@ -23,9 +26,13 @@ use crate::report::{NOT_FREED, OrReport};
 use crate::sys;
 use crate::sys::beacon::Beacon;
 use crate::tensor::memory::Device;
+use crate::waiting::Target;
 
 /// For a call as new as this, skip checking that its caller is alive: no process dies that quickly.
 const FRESH_MICROS: u64 = 20;
+
+/// What a pipe holds by default.
+const PIPE_BYTES: u64 = 64 << 10;
 
 /// A call that this server has started.
 struct Started {
@@ -47,6 +54,9 @@ pub struct Server {
     /// Those that it has taken, and not yet started.
     taken: Vec<Hold>,
     batch: Vec<Started>,
+    /// The last call whose reply filled a pipe's worth, and the bytes of the replies since.
+    marker: Option<BlockId>,
+    unread_bytes: u64,
 }
 
 impl Server {
@@ -55,7 +65,8 @@ impl Server {
         let slot = backlog.state().roster.servers.take(backlog.heap(), me);
         let (backlog, pid, beacon) =
             (backlog.clone(), std::process::id(), Beacon::of_this_thread());
-        Ok(Self { backlog, me, pid, slot, beacon, taken: Vec::new(), batch: Vec::new() })
+        let (taken, batch) = Default::default();
+        Ok(Self { backlog, me, pid, slot, beacon, taken, batch, marker: None, unread_bytes: 0 })
     }
 
     /// A child that a handler has forked must leave the calls to its parent.
@@ -255,6 +266,33 @@ impl Server {
         }
         self.slot().inspect(|slot| slot.calls.init(0));
         self.batch.clear();
+        Ok(())
+    }
+
+    /// [`deliver`](Self::deliver), for replies of about `bytes`, and then waits as the writer of a pipe
+    /// would. So a caller that takes its replies in order has at most two pipes' worth left to take, or
+    /// one large reply.
+    pub fn deliver_and_wait(&mut self, bytes: u64, deadline: &Deadline<'_>) -> Result<()> {
+        let last = self.batch.last().map(|started| started.call.id());
+        self.deliver(deadline)?;
+        self.unread_bytes = self.unread_bytes.saturating_add(bytes);
+        if self.unread_bytes <= PIPE_BYTES {
+            return Ok(());
+        }
+        self.unread_bytes = 0;
+        let earlier = std::mem::replace(&mut self.marker, last);
+        let Some(id) = (if bytes > PIPE_BYTES { last } else { earlier }) else { return Ok(()) };
+        let backlog = &self.backlog;
+        let Some(call) = backlog.heap().hold_by_id(id, deadline)? else { return Ok(()) };
+        let (body, brief) = (CallBody::of(&call)?, || deadline.for_at_most(WATCH_PERIOD));
+        let target = Target::new(backlog.channel.hold(), &body.changed, Operation::Put);
+        let is_taken = || Ok(call.attached(REPLY)?.is_none().then_some(()));
+        // Nobody takes it if its caller has died or dropped it. Nor does it matter with no work left.
+        while backlog.reply_waiter.until(&target, &brief(), is_taken)?.is_none()
+            && call.block().refs.get() > 1
+            && Liveness::default().of(backlog.heap(), body.caller.get())
+            && !(backlog.is_shut_down() && backlog.waiting() == 0)
+        {}
         Ok(())
     }
 
