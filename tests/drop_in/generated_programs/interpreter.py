@@ -9,6 +9,7 @@ plain JSON, so the module under test has no part in the record.
 """
 
 import collections
+import ctypes
 import functools
 import gc
 import importlib
@@ -315,6 +316,13 @@ class Failed(Exception):
     """A process of the program raised, died or hung."""
 
 
+def pidfd_open(pid):
+    """conda-forge's Python lacks `os.pidfd_open`. The number is the same on x86-64 and aarch64."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), f"process {pid} cannot be watched")
+    return descriptor
+
+
 class Conductor:
     """Runs one program."""
 
@@ -367,7 +375,7 @@ class Conductor:
         return {key: each for key, each in self.seen.items() if before.get(key) != each}
 
     def _greet(self, at):
-        self.exits[os.pidfd_open(self._answers([at])[at])] = at
+        self.exits[pidfd_open(self._answers([at])[at])] = at
 
     def _dismiss(self, at):
         (descriptor,) = [descriptor for descriptor, owner in self.exits.items() if owner == at]
