@@ -2,9 +2,12 @@
 
 import collections
 import copy
+import gc
 import pickle
 import threading
+import time
 from collections.abc import MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,6 +73,25 @@ def test_iteration_survives_changes():
         store.pop(key + 1, None)
         store[key + 10] = 0
     assert seen == [0, 2]
+
+
+def test_threads_that_share_an_iterator_get_each_key_once():
+    def let_others_run(*_):
+        time.sleep(0)
+
+    store = Store()
+    store.update({(number, (number,)): None for number in range(3000)})
+    keys, thresholds = iter(store), gc.get_threshold()
+    # Up to Python 3.11, making a tuple can start a collection in the middle of `next`.
+    gc.set_threshold(20, 1 << 30)
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            shares = list(threads.map(list, [keys] * 4))
+    finally:
+        gc.callbacks.remove(let_others_run)
+        gc.set_threshold(*thresholds)
+    assert sorted(key for share in shares for key in share) == sorted(store)
 
 
 def test_a_long_iteration_gives_each_key_once_whatever_is_stored_meanwhile():

@@ -1,6 +1,7 @@
 //! The store. What a hit needs is written here, so that it costs no Python frame.
 
 use std::cell::RefCell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
@@ -12,6 +13,7 @@ use crate::arrays::policy::SendPolicy;
 use crate::codec::decode;
 use crate::codec::keys::{self, Key};
 use crate::codec::sending::send;
+use crate::runtime::cached::Cached;
 use crate::runtime::call::Call;
 
 #[pyclass(frozen, subclass, extends = Channel, mapping, module = "tensorhop._native")]
@@ -106,13 +108,10 @@ impl Store {
     }
 
     fn __iter__(this: &Bound<'_, Self>) -> PyResult<StoreKeys> {
-        let mut keys = StoreKeys {
-            store: this.clone().unbind(),
-            listing: Listing::default(),
-            fetched: Vec::new(),
-            read: 0,
-        };
-        keys.fetch(this.py()).map(|()| keys)
+        const AT_FIRST: usize = 32;
+        let (store, mut listing) = (this.clone().unbind(), Listing::default());
+        let first = Self::run(this, |store, it| store.next_keys(&mut listing, AT_FIRST, it))?;
+        Ok(StoreKeys { store, listing, first, rest: Cached::new(), read: 0.into() })
     }
 
     /// The key that is next to be evicted, or `None`, which is no key.
@@ -242,23 +241,29 @@ impl Store {
 }
 
 /// An iterator over a store's keys. It fetches a few at first, since many callers want only one.
-#[pyclass(module = "tensorhop._native")]
+#[pyclass(frozen, module = "tensorhop._native")]
 struct StoreKeys {
     store: Py<Store>,
+    /// As it was after the `first` keys.
     listing: Listing,
-    fetched: Vec<u8>,
-    /// How many bytes of those have been given out.
-    read: usize,
+    first: Vec<u8>,
+    rest: Cached<Vec<u8>>,
+    /// How many bytes of those two have been given out.
+    read: AtomicUsize,
 }
 
 impl StoreKeys {
-    fn fetch(&mut self, py: Python<'_>) -> PyResult<()> {
-        const AT_FIRST: usize = 32;
-        let next = |store: &raw::Store, it: &raw::Deadline<'_>| {
-            store.next_keys(&mut self.listing, AT_FIRST, it)
+    fn keys_from(&self, py: Python<'_>, start: usize) -> PyResult<&[u8]> {
+        if start < self.first.len() || self.listing.is_complete {
+            return Ok(&self.first[start..]);
+        }
+        let fetch = || {
+            let mut listing = self.listing.clone();
+            Store::run(self.store.bind(py), |store, it| {
+                store.next_keys(&mut listing, usize::MAX, it)
+            })
         };
-        (self.fetched, self.read) = (Store::run(self.store.bind(py), next)?, 0);
-        Ok(())
+        Ok(&self.rest.get_or_make(py, fetch)?[start - self.first.len()..])
     }
 }
 
@@ -268,13 +273,20 @@ impl StoreKeys {
         this
     }
 
-    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        if self.read == self.fetched.len() && !self.listing.is_complete {
-            self.fetch(py)?;
+    /// Other threads may run while a key is fetched or built, and may share the iterator.
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        loop {
+            let start = self.read.load(Relaxed);
+            let unread = self.keys_from(py, start)?;
+            if unread.is_empty() {
+                return Ok(None);
+            }
+            let mut reader = Reader(unread);
+            let key = keys::read(&Call::new(py), &mut reader, 0)?;
+            let end = start + unread.len() - reader.0.len();
+            if self.read.compare_exchange(start, end, Relaxed, Relaxed).is_ok() {
+                return Ok(Some(key));
+            }
         }
-        let mut rest = Reader(&self.fetched[self.read..]);
-        let key = (!rest.0.is_empty()).then(|| keys::read(&Call::new(py), &mut rest, 0));
-        self.read = self.fetched.len() - rest.0.len();
-        key.transpose()
     }
 }

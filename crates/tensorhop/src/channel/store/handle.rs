@@ -45,7 +45,7 @@ pub struct Store {
 }
 
 /// How far a listing of a store's keys has got. It knows each key by the put that brought it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Listing {
     /// The store's count of puts when the listing began.
     puts: Option<u64>,
