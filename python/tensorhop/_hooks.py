@@ -3,29 +3,16 @@
 import atexit
 import logging
 import os
-import queue
 import sys
 import warnings
 from typing import Any
 
-from . import _errors, _frameworks, _imports, _native
+from . import _frameworks, _imports, _native
 from ._channels.base import prepare_to_send
 from ._channels.frozen import of_segments
 
-_ERRORS: dict[str, type[BaseException]] = {
-    "Empty": queue.Empty,
-    "Full": queue.Full,
-    "ShutDown": _errors.ShutDown,
-    "OutOfMemory": _errors.OutOfMemoryError,
-    "BadFork": _errors.BadForkError,
-    "NameInUse": FileExistsError,
-    "Timeout": TimeoutError,
-    "WorkerDied": _errors.WorkerDiedError,
-    "Other": _errors.TensorhopError,
-}
 _finishes_at_exit = False
 
-error_class = _ERRORS.__getitem__
 channel_was_made = prepare_to_send
 
 

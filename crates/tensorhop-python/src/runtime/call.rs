@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use pyo3::exceptions::{
-    PyFileExistsError, PyKeyboardInterrupt, PyOSError, PyRuntimeError, PyValueError,
+    PyFileExistsError, PyKeyboardInterrupt, PyOSError, PyRuntimeError, PyTimeoutError, PyValueError,
 };
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -14,17 +14,45 @@ use tensorhop::raw::{self, Deadline, MemoryWait, Runtime};
 use super::cached::Cached;
 use super::deferred;
 
-static HOOKS: Cached = Cached::new();
+static PACKAGE: Cached<Package> = Cached::new();
+
+/// What this module needs of the package: its hooks, and the exceptions that are not built in.
+struct Package {
+    hooks: Py<PyAny>,
+    empty: Py<PyType>,
+    full: Py<PyType>,
+    shut_down: Py<PyType>,
+    out_of_memory: Py<PyType>,
+    bad_fork: Py<PyType>,
+    worker_died: Py<PyType>,
+    other: Py<PyType>,
+}
 
 /// Takes the object through which this module calls back: see `tensorhop._hooks`.
 #[pyfunction]
-pub fn install(py: Python<'_>, hooks: Py<PyAny>) {
-    HOOKS.keep(py, hooks);
+pub fn install(py: Python<'_>, hooks: Py<PyAny>) -> PyResult<()> {
+    let class = |module, name| PyResult::Ok(py.import(module)?.getattr(name)?.extract()?);
+    let package = Package {
+        hooks,
+        empty: class("queue", "Empty")?,
+        full: class("queue", "Full")?,
+        shut_down: class("tensorhop._errors", "ShutDown")?,
+        out_of_memory: class("tensorhop._errors", "OutOfMemoryError")?,
+        bad_fork: class("tensorhop._errors", "BadForkError")?,
+        worker_died: class("tensorhop._errors", "WorkerDiedError")?,
+        other: class("tensorhop._errors", "TensorhopError")?,
+    };
+    PACKAGE.keep(py, package);
+    Ok(())
+}
+
+fn package() -> PyResult<&'static Package> {
+    let missing = || PyRuntimeError::new_err("import tensorhop, not its native module alone");
+    PACKAGE.get().ok_or_else(missing)
 }
 
 pub fn hooks(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    let missing = || PyRuntimeError::new_err("import tensorhop, not its native module alone");
-    Ok(HOOKS.get().ok_or_else(missing)?.bind(py))
+    Ok(package()?.hooks.bind(py))
 }
 
 pub struct Call<'py> {
@@ -122,37 +150,35 @@ impl<'py> Call<'py> {
     }
 
     fn convert(&self, error: Error) -> PyResult<PyErr> {
-        let class = match &error {
+        let raise =
+            |class: &Py<PyType>| PyErr::from_type(class.bind(self.py).clone(), error.to_string());
+        Ok(match &error {
             Error::Interrupted => {
-                return Ok(self.raised.take().unwrap_or_else(|| PyKeyboardInterrupt::new_err(())));
+                self.raised.take().unwrap_or_else(|| PyKeyboardInterrupt::new_err(()))
             }
-            Error::Invalid(message) => return Ok(PyValueError::new_err(message.clone())),
-            Error::System { source, .. } => {
-                return Ok(match source.raw_os_error() {
-                    Some(number) => PyOSError::new_err((number, error.to_string())),
-                    None => PyOSError::new_err(error.to_string()),
-                });
-            }
-            Error::Empty => "Empty",
-            Error::Full(_) => "Full",
-            Error::ShutDown => "ShutDown",
-            Error::OutOfMemory(_) => "OutOfMemory",
-            Error::BadFork => "BadFork",
+            Error::Invalid(_) => PyValueError::new_err(error.to_string()),
+            Error::System { source, .. } => match source.raw_os_error() {
+                Some(number) => PyOSError::new_err((number, error.to_string())),
+                None => PyOSError::new_err(error.to_string()),
+            },
             Error::NameInUse(name) if raw::is_offered_here(name) => {
-                return Ok(PyFileExistsError::new_err(format!(
+                PyFileExistsError::new_err(format!(
                     "the name {name:?} is in use by this very process: use the channel that has \
                      it, close that one first, or choose another name"
-                )));
+                ))
             }
-            Error::NameInUse(_) => "NameInUse",
+            Error::NameInUse(_) => PyFileExistsError::new_err(error.to_string()),
             Error::NameNotFound(_)
             | Error::NameIsSilent(_)
             | Error::StillMaking
-            | Error::NoReply(_) => "Timeout",
-            Error::ServerDied(_) => "WorkerDied",
-            _ => "Other",
-        };
-        let class = hooks(self.py)?.call_method1("error_class", (class,))?.cast_into::<PyType>()?;
-        Ok(PyErr::from_type(class, error.to_string()))
+            | Error::NoReply(_) => PyTimeoutError::new_err(error.to_string()),
+            Error::Empty => raise(&package()?.empty),
+            Error::Full(_) => raise(&package()?.full),
+            Error::ShutDown => raise(&package()?.shut_down),
+            Error::OutOfMemory(_) => raise(&package()?.out_of_memory),
+            Error::BadFork => raise(&package()?.bad_fork),
+            Error::ServerDied(_) => raise(&package()?.worker_died),
+            _ => raise(&package()?.other),
+        })
     }
 }
