@@ -125,6 +125,15 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     }
 }
 
+/// `None` if a lock could not be had.
+#[inline]
+pub(crate) fn unless_stalled<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Stalled) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// A byte count for a message.
 pub(crate) fn bytes(count: u64) -> String {
     match count {

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use crate::error::{Error, Result};
+use crate::error::{Result, unless_stalled};
 use crate::sys::{self, fork::PerProcess, janitor::Chore};
 
 const KEPT: usize = 32;
@@ -64,10 +64,7 @@ pub(crate) trait OrReport<T> {
 impl<T> OrReport<T> for Result<T> {
     #[inline]
     fn or_report(self, consequence: &str) -> Option<T> {
-        match self {
-            Err(Error::Stalled) => None,
-            other => other.inspect_err(|error| report(consequence, error)).ok(),
-        }
+        unless_stalled(self).inspect_err(|error| report(consequence, error)).ok()?
     }
 }
 

@@ -21,25 +21,21 @@ def _store_options(maxbytes: int = 0, overflow: str = "raise") -> dict[str, Any]
     return {"maxbytes": checked_maxbytes(maxbytes), "evicts": overflow == "evict"}
 
 
-def _items(store: "Store") -> Iterator[tuple[Any, Any]]:
-    """Another process may remove a key before its turn."""
-    for key in store:
-        if (value := store.get(key, _MISSING)) is not _MISSING:
-            yield key, value
-
-
 class _Items(ItemsView[Any, Any]):
     _mapping: "Store"
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return _items(self._mapping)
+        # Another process may remove a key before its turn.
+        for key in self._mapping:
+            if (value := self._mapping.get(key, _MISSING)) is not _MISSING:
+                yield key, value
 
 
 class _Values(ValuesView[Any]):
     _mapping: "Store"
 
     def __iter__(self) -> Iterator[Any]:
-        return (value for _, value in _items(self._mapping))
+        return (value for _, value in _Items(self._mapping))
 
     def __contains__(self, wanted: object) -> bool:
         return wanted in iter(self)

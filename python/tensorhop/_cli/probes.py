@@ -9,7 +9,6 @@ import os
 import resource
 import signal
 import struct
-import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from .. import Queue, _libc, _native, stats
 from .._frameworks import GENERIC, TORCH, for_number
 from .._frameworks.unserved import Unserved
+from .._waiting import attempts
 from .isolation import Call, Failure
 from .sizes import size
 
@@ -145,10 +145,8 @@ def recovery() -> Outcome:
     with Call("fork", _hold, ready, count):
         ready.get(timeout=SECONDS)
         held = stats().used_bytes
-    deadline = time.monotonic() + 5
-    while stats().used_bytes > held - count:
-        expect(time.monotonic() < deadline, "a killed process's memory did not come back")
-        time.sleep(0.01)
+    is_back = any(stats().used_bytes <= held - count for _ in attempts(5, 0.01))
+    expect(is_back, "a killed process's memory did not come back")
     return "ok", f"a killed process's {size(count)} came back"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 
 from .. import _native
-from . import CUPY, Sending, generic
+from . import CUPY, generic
 from .generic import dlpack_dtype, lend_or_copy
 
 NUMBER = CUPY
@@ -39,9 +39,6 @@ def reader(cls: type) -> Any:
     return _describe if cls is cupy.ndarray else None
 
 
-def take_apart(array: Any, sending: Sending) -> Any:
-    return None if _native.is_plain(array) else NotImplemented
-
-
+take_apart = generic.pickle_unless_plain
 lies_in_shared_memory = generic.lies_in_shared_memory
 share = lend_or_copy

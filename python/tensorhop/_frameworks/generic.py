@@ -66,6 +66,10 @@ def lies_in_shared_memory(array: Any, policy: _native.SendPolicy) -> bool:
     return view is not None and _native.is_shared(view, policy)
 
 
+def pickle_unless_plain(array: Any, sending: Sending) -> Any:
+    return None if _native.is_plain(array) else NotImplemented
+
+
 def lend_or_copy(arrays: list[Any]) -> list[Any]:
     """Share CUDA arrays where they lie if their allocator allows it, and copy the others."""
     shared = [array if _native.adopt(array) else _native.lend(array) for array in arrays]

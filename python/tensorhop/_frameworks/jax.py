@@ -5,7 +5,7 @@ from typing import Any
 import jax.dlpack
 
 from .. import _native
-from . import JAX, Sending, generic
+from . import JAX, generic
 from .generic import from_dlpack
 
 NUMBER = JAX
@@ -32,10 +32,7 @@ def reader(cls: type) -> Any:
     )
 
 
-def take_apart(array: Any, sending: Sending) -> Any:
-    return None if _native.is_plain(array) else NotImplemented
-
-
+take_apart = generic.pickle_unless_plain
 lies_in_shared_memory = generic.lies_in_shared_memory
 
 

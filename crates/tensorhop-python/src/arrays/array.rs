@@ -69,15 +69,9 @@ impl View {
                 .check(Stream::of_pointer(address, layout.extent(), stream))
                 .map(|(index, stream)| (Device::Cuda(index), stream))?,
         };
-        let view = raw::View {
-            address,
-            dtype,
-            layout,
-            device,
-            stream: if is_named { stream } else { stream.as_stand_in() },
-            type_tag: TypeTag::new(framework, read_only),
-            by_value: false,
-        };
+        let mut view =
+            raw::View::new(address, dtype, layout, device, TypeTag::new(framework, read_only));
+        view.stream = if is_named { stream } else { stream.as_stand_in() };
         Ok(Self { view, owner: owner.unbind() })
     }
 
@@ -146,16 +140,9 @@ pub fn describe_bytes<'py>(object: &Bound<'py, PyAny>) -> PyResult<Described<'py
         ffi::PyBuffer_Release(filled);
         found
     };
-    let view = raw::View {
-        address,
-        dtype: DType::U8,
-        layout: Call::new(object.py()).check(Layout::contiguous(&[len], 1))?,
-        device: Device::Cpu,
-        stream: Stream::default(),
-        type_tag: TypeTag::new(BUFFER, is_read_only),
-        by_value: false,
-    };
-    Ok((view, owner.into_any()))
+    let layout = Call::new(object.py()).check(Layout::contiguous(&[len], 1))?;
+    let tag = TypeTag::new(BUFFER, is_read_only);
+    Ok((raw::View::new(address, DType::U8, layout, Device::Cpu, tag), owner.into_any()))
 }
 
 /// `None` unless every stride is a whole number of elements.

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyCapsule, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
-use tensorhop::raw::{Dims, Stream, TypeTag, View};
+use tensorhop::raw::{Dims, TypeTag, View};
 use tensorhop::{DType, Device, Tensor};
 
 use super::array::{Array, layout_of};
@@ -205,18 +205,9 @@ impl Buffers {
                 0 => &[][..],
                 count => std::slice::from_raw_parts(at.cast::<i64>(), count as usize),
             };
-            let view =
-                layout_of(numbers(filled.shape), numbers(filled.strides), dtype).map(|layout| {
-                    View {
-                        address: filled.buf as usize,
-                        dtype,
-                        layout,
-                        device: Device::Cpu,
-                        stream: Stream::default(),
-                        type_tag: TypeTag::new(self.framework, filled.readonly != 0),
-                        by_value: false,
-                    }
-                });
+            let tag = TypeTag::new(self.framework, filled.readonly != 0);
+            let view = layout_of(numbers(filled.shape), numbers(filled.strides), dtype)
+                .map(|layout| View::new(filled.buf as usize, dtype, layout, Device::Cpu, tag));
             ffi::PyBuffer_Release(filled);
             Ok(view)
         }

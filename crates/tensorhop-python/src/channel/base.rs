@@ -1,12 +1,12 @@
 //! What the handles of all channels have in common.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorhop::raw::{self, ChannelKind, Naming, Open};
+use tensorhop::raw::{self, ChannelKind, Naming, Open, lock};
 
 use crate::runtime::call::{Call, hooks};
 use crate::transport::tickets::{self, Heap};
@@ -70,19 +70,15 @@ impl Channel {
         Self::bind(this, wrap(call.run(|deadline| T::create(options, naming, deadline))?))
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<Inner>>> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn bind(this: &Bound<'_, Self>, inner: Inner) -> PyResult<()> {
-        let _previous = this.get().slot().replace(Arc::new(inner));
+        let _previous = lock(&this.get().inner).replace(Arc::new(inner));
         hooks(this.py())?.call_method0("channel_was_made").map(drop)
     }
 
     /// The channel, even if this handle was closed but not released.
     #[inline]
     pub fn held(this: &Bound<'_, Self>) -> PyResult<Arc<Inner>> {
-        let inner = this.get().slot().clone();
+        let inner = lock(&this.get().inner).clone();
         inner.ok_or_else(|| closed(this))
     }
 
@@ -137,7 +133,7 @@ impl Channel {
     fn _close(&self, release: bool) {
         self.is_closed.store(true, Relaxed);
         if release {
-            let _inner = self.slot().take();
+            let _inner = lock(&self.inner).take();
         }
     }
 
@@ -186,7 +182,7 @@ impl Channel {
 
     /// `None` once it is released.
     fn _figures(&self) -> Option<Figures> {
-        let inner = self.slot().clone()?;
+        let inner = lock(&self.inner).clone()?;
         let raw::ChannelCensus { id, name, depth, puts, .. } =
             inner.channel().ok()?.describe().ok()?;
         Some(Figures { id, name, depth, puts })

@@ -20,7 +20,7 @@ pub struct WaitSlot(Mutex<Option<raw::WaitSlot>>);
 
 impl WaitSlot {
     fn replace(&self, slot: Option<raw::WaitSlot>) -> Option<raw::WaitSlot> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(|it| it.into_inner()), slot)
+        std::mem::replace(&mut raw::lock(&self.0), slot)
     }
 
     fn lend<T>(&self, work: impl FnOnce(&raw::WaitSlot) -> PyResult<T>) -> PyResult<T> {

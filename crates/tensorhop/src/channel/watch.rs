@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unless_stalled};
 use crate::heap::descriptors::doorbells::take_ring;
 use crate::heap::holds::list::Side;
 use crate::heap::{Heap, Hold};
@@ -71,10 +71,8 @@ impl Watch {
         }
         if watchers.ever.get() == 0 {
             // If its lock is stuck, the caller's timer brings it here again.
-            match channel.begin_list(Side::Removing, &Deadline::immediate()) {
-                Err(Error::Stalled) => {}
-                other => other.map(|_txn| watchers.ever.init(1))?,
-            }
+            let txn = channel.begin_list(Side::Removing, &Deadline::immediate());
+            unless_stalled(txn.map(|_txn| watchers.ever.init(1)))?;
         }
         // An entry that is there keeps its count: another task may have missed a change since.
         self.armed.entry(key).or_insert_with(|| Armed {

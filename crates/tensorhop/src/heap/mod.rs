@@ -1,4 +1,5 @@
 //! The heap: one sparse `memfd` that a family of processes shares, and its bookkeeping.
+#![allow(missing_docs)]
 
 mod alloc;
 pub(crate) mod copies;

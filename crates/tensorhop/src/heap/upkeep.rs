@@ -11,7 +11,7 @@ use super::alloc::trimming::{self, KEPT_WARM};
 use super::joined;
 use super::state::Heap;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unless_stalled};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::fields::U64;
 use crate::shm::txn::Wait;
@@ -95,10 +95,7 @@ impl Heap {
         if deadline.remaining().is_some() {
             deadline.detach(|| self.reap_briefly());
         } else {
-            deadline.detach(|| self.reap(&Deadline::immediate())).or_else(|error| match error {
-                Error::Stalled => Ok(()),
-                other => Err(other),
-            })?;
+            unless_stalled(deadline.detach(|| self.reap(&Deadline::immediate())))?;
         }
         self.free_some(true, BEFORE_GOING_ELSEWHERE);
         Ok(())

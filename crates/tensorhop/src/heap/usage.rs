@@ -85,7 +85,6 @@ impl Summary {
 }
 
 /// Bytes of each kind of memory.
-#[allow(missing_docs)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Held {
     pub host: u64,

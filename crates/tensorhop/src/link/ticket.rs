@@ -1,4 +1,5 @@
 //! Tickets: a hold that travels as a few bytes, and passes to whoever redeems it.
+#![allow(missing_docs)]
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -52,7 +53,6 @@ pub struct ChildKeeper {
 }
 
 impl ChildKeeper {
-    /// Makes one for tickets of `heap`.
     pub fn new(heap: Arc<Heap>, deadline: &Deadline<'_>) -> Result<Self> {
         Ok(Self { proxy: heap.proxy(deadline)?, heap })
     }
@@ -62,7 +62,6 @@ impl ChildKeeper {
         &self.proxy.description
     }
 
-    /// The heap whose tickets it keeps.
     pub fn heap(&self) -> &Arc<Heap> {
         &self.heap
     }
@@ -99,7 +98,6 @@ impl Ticket {
         Ok(Self { version: VERSION, record, heap: heap.id(), secret })
     }
 
-    /// The ticket as bytes.
     pub fn to_bytes(&self) -> &[u8] {
         self.as_bytes()
     }

@@ -4,6 +4,7 @@
 //! Containers give their length, and their items follow. A tensor is its index in the message's
 //! table, and text that occurs again refers to its first occurrence. Whatever this cannot say
 //! travels as one pickle, which only Python reads.
+#![allow(missing_docs)]
 
 use zerocopy::FromBytes;
 
@@ -14,7 +15,6 @@ pub const MAX_DEPTH: usize = 64;
 
 /// One step of a body.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Token<'a> {
     None,
     Bool(bool),
@@ -46,7 +46,6 @@ const SHORT_WORD: u8 = 64;
 const SHORT_INT: u8 = 128;
 
 impl Token<'_> {
-    /// Appends the token to a body.
     #[inline]
     pub fn write(self, body: &mut Vec<u8>) {
         let (tag, mut number, bytes) = match self {

@@ -145,9 +145,7 @@ impl Bridge {
 
 /// Holds a block on the far side of a bridge that came in a message.
 pub(crate) fn cross(bridge: &Hold, block: BlockId, deadline: &Deadline<'_>) -> Result<Hold> {
-    if !bridge.block().is(BRIDGE) {
-        return Err(Error::Corrupt("a block is of the wrong kind"));
-    }
+    bridge.check_kind(BRIDGE)?;
     let far = match joined::find(bridge.block().view::<U64>().get()) {
         Some(far) => far,
         None => Heap::join(bridge.heap().fetch(bridge.id(), deadline)?, deadline)?,

@@ -133,6 +133,7 @@ impl Writer<'_> {
 }
 
 /// A manifest that has been checked against itself, though not yet against any memory.
+#[derive(Default)]
 pub(crate) struct Parsed<'a> {
     pub(crate) fences: SmallVec<[Fence; 1]>,
     pub(crate) parts: SmallVec<[Part; 2]>,
@@ -145,12 +146,7 @@ impl<'a> Parsed<'a> {
     pub(crate) fn new(bytes: &'a [u8]) -> Result<Self> {
         let mut reader = Reader(bytes);
         let counts = reader.read::<Counts>()?;
-        let mut parsed = Self {
-            fences: SmallVec::new(),
-            parts: SmallVec::new(),
-            tensors: SmallVec::new(),
-            body: &[],
-        };
+        let mut parsed = Self::default();
         for _ in 0..counts.fences {
             parsed.fences.push(reader.read()?);
         }

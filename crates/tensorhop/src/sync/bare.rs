@@ -4,16 +4,10 @@
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::Hold;
 use crate::heap::kind::Kind;
 use crate::shm::fields::Shared;
-
-/// Checks the kind of the block that a ticket gave.
-pub(super) fn of_kind(hold: Hold, kind: Kind) -> Result<Hold> {
-    let is_right = hold.block().is(kind);
-    is_right.then_some(hold).ok_or(Error::Corrupt("a block is of the wrong kind"))
-}
 
 /// It finds the view once, since looking a block up costs about as much as taking a lock.
 pub(super) struct Bare<T> {
@@ -28,7 +22,7 @@ unsafe impl<T: Shared> Sync for Bare<T> {}
 
 impl<T: Shared> Bare<T> {
     pub(super) fn new(hold: Hold, kind: Kind) -> Result<Self> {
-        let hold = of_kind(hold, kind)?;
+        hold.check_kind(kind)?;
         Ok(Self { view: hold.block().view::<T>().into(), hold })
     }
 

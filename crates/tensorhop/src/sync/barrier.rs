@@ -8,8 +8,6 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::bare::of_kind;
-use super::sleeping::Throttle;
 use super::waiters::{Look, Slot, Status, WaitSlot, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
@@ -28,22 +26,17 @@ const BROKEN: u32 = 3;
 /// `multiprocessing.Barrier`, on the heap.
 pub struct Barrier {
     waiters: Waiters,
-    looks: Throttle,
 }
 
 impl Barrier {
-    /// Makes one at which nobody waits.
     pub fn create(deadline: &Deadline<'_>) -> Result<Self> {
         Self::attach(registry::home_to_share()?.allocate_bare(BARRIER, deadline)?)
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
-        let waiters = Waiters { hold: of_kind(hold, BARRIER)? };
-        Ok(Self { waiters, looks: Throttle::default() })
+        Ok(Self { waiters: Waiters::attach(hold, BARRIER)? })
     }
 
-    /// The hold on its block, for a ticket.
     pub fn hold(&self) -> &Hold {
         &self.waiters.hold
     }
@@ -161,7 +154,7 @@ impl Barrier {
         let mine = self.waiters.slot_of(mine)?;
         self.waiters.until(mine, Operation::Barrier, deadline, || {
             let is_over = self.verdict(mine).is_some()
-                || self.looks.is_due() && self.has_lost_a_party(Look::Cheap)?;
+                || self.waiters.looks.is_due() && self.has_lost_a_party(Look::Cheap)?;
             Ok(is_over.then_some(()))
         })?;
         Ok(self.verdict(mine))

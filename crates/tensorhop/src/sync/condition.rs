@@ -5,8 +5,6 @@
 //! notification goes to the longest waiter among those who were there when it was given. A death in
 //! the middle of passing one on can wake two waiters for it, but never none.
 
-use super::bare::of_kind;
-use super::sleeping::Throttle;
 use super::waiters::{Look, Slot, Status, Turn, WaitSlot, Waiters};
 use crate::deadline::Deadline;
 use crate::error::Result;
@@ -20,22 +18,17 @@ const CONDITION: Kind = Kind::new(19, OWNS_TICKETS);
 /// take the lock, and `leave`.
 pub struct Condition {
     waiters: Waiters,
-    looks: Throttle,
 }
 
 impl Condition {
-    /// Makes one on which nobody waits.
     pub fn create(deadline: &Deadline<'_>) -> Result<Self> {
         Self::attach(registry::home_to_share()?.allocate_bare(CONDITION, deadline)?)
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
-        let waiters = Waiters { hold: of_kind(hold, CONDITION)? };
-        Ok(Self { waiters, looks: Throttle::default() })
+        Ok(Self { waiters: Waiters::attach(hold, CONDITION)? })
     }
 
-    /// The hold on its block, for a ticket.
     pub fn hold(&self) -> &Hold {
         &self.waiters.hold
     }
@@ -59,7 +52,7 @@ impl Condition {
     pub fn wait(&self, mine: &WaitSlot, deadline: &Deadline<'_>) -> Result<bool> {
         let mine = self.waiters.slot_of(mine)?;
         self.waiters.until(mine, Operation::Condition, deadline, || {
-            if mine.status().is_waiting() && self.looks.is_due() {
+            if mine.status().is_waiting() && self.waiters.looks.is_due() {
                 self.recover_notifications()?;
             }
             Ok((!mine.status().is_waiting()).then_some(()))

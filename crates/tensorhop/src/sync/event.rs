@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::bare::of_kind;
+use super::bare::Bare;
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::kind::Kind;
@@ -28,52 +28,43 @@ unsafe impl Shared for Flag {}
 
 /// `multiprocessing.Event`, on the heap.
 pub struct Event {
-    hold: Hold,
+    flag: Bare<Flag>,
     waiter: Waiter,
 }
 
 impl Event {
-    /// Makes one that is not set.
     pub fn create(deadline: &Deadline<'_>) -> Result<Self> {
         Self::attach(registry::home_to_share()?.allocate_bare(EVENT, deadline)?)
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
-        Ok(Self { hold: of_kind(hold, EVENT)?, waiter: Waiter::default() })
+        Ok(Self { flag: Bare::new(hold, EVENT)?, waiter: Waiter::default() })
     }
 
-    /// The hold on its block, for a ticket.
     pub fn hold(&self) -> &Hold {
-        &self.hold
+        self.flag.hold()
     }
 
-    fn flag(&self) -> &Flag {
-        self.hold.block().view()
-    }
-
-    /// Whether it is set.
     pub fn is_set(&self) -> bool {
-        self.flag().word.0.load(Acquire) & 1 == 1
+        self.flag.word.0.load(Acquire) & 1 == 1
     }
 
     /// Sets it, and wakes every waiter.
     pub fn set(&self) {
-        let Flag { word, was_set } = self.flag();
+        let Flag { word, was_set } = &*self.flag;
         let _ = word.0.fetch_update(AcqRel, Acquire, |word| Some(word.wrapping_add(2) | 1));
         was_set.notify(u32::MAX);
     }
 
-    /// Clears it.
     pub fn clear(&self) {
-        self.flag().word.0.fetch_and(!1, AcqRel);
+        self.flag.word.0.fetch_and(!1, AcqRel);
     }
 
     /// Waits until it is set, or has been since the call. False on timeout.
     pub fn wait(&self, deadline: &Deadline<'_>) -> Result<bool> {
-        let Flag { word, was_set } = self.flag();
+        let Flag { word, was_set } = &*self.flag;
         let before = word.0.load(Acquire) & !1;
-        let target = Target::new(&self.hold, was_set, Operation::Event);
+        let target = Target::new(self.hold(), was_set, Operation::Event);
         let has_changed = || Ok((word.0.load(Acquire) != before).then_some(()));
         Ok(self.waiter.until(&target, deadline, has_changed)?.is_some())
     }

@@ -43,9 +43,11 @@ struct State {
     debt: U32,
 }
 
+/// The heir's own release ends the debt.
 const ENDS_WITH_THE_HEIR: u32 = 0;
+/// One release is expected besides the heir's.
 const LASTS: u32 = 1;
-/// It lasts, and the heir has released.
+/// The heir has released, and one more release is still expected.
 const HAS_LASTED: u32 = 2;
 
 // SAFETY: `repr(C)`, and made of atomics.
@@ -54,7 +56,6 @@ unsafe impl Shared for State {}
 /// How a lock came to its taker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acquired {
-    /// It was free.
     Free,
     /// Its holder was killed, so what it guards may be half changed.
     FromTheKilled,
@@ -78,17 +79,14 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Makes one that is free.
     pub fn create(deadline: &Deadline<'_>) -> Result<Self> {
         Self::attach(registry::home_to_share()?.allocate_bare(LOCK, deadline)?)
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
         Ok(Self { state: Bare::new(hold, LOCK)?, looks: Throttle::default() })
     }
 
-    /// The hold on its block, for a ticket.
     #[inline]
     pub fn hold(&self) -> &Hold {
         self.state.hold()

@@ -1,4 +1,6 @@
-//! Synchronisation that no death can wedge.
+//! Synchronisation that no death can wedge. Each kind travels as a ticket for its `hold`, from which
+//! `attach` makes another handle.
+#![allow(missing_docs)]
 
 mod bare;
 pub(crate) mod barrier;

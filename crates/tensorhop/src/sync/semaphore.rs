@@ -36,7 +36,6 @@ pub struct Semaphore {
 }
 
 impl Semaphore {
-    /// Makes one that starts at `value`.
     pub fn create(value: u32, deadline: &Deadline<'_>) -> Result<Self> {
         let semaphore =
             Self::attach(registry::home_to_share()?.allocate_bare(SEMAPHORE, deadline)?)?;
@@ -44,18 +43,15 @@ impl Semaphore {
         Ok(semaphore)
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
         Ok(Self { count: Bare::new(hold, SEMAPHORE)? })
     }
 
-    /// The hold on its block, for a ticket.
     #[inline]
     pub fn hold(&self) -> &Hold {
         self.count.hold()
     }
 
-    /// Its count now.
     pub fn value(&self) -> u32 {
         self.count.value.get()
     }

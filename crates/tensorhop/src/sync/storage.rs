@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use super::bare::of_kind;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::{IS_PAYLOAD, Kind};
@@ -41,12 +40,10 @@ impl Storage {
         }
     }
 
-    /// The one that a redeemed ticket holds.
     pub fn attach(hold: Hold) -> Result<Self> {
-        Ok(Self { hold: of_kind(hold, STORAGE)? })
+        hold.check_kind(STORAGE).map(|()| Self { hold })
     }
 
-    /// The hold on its block, for a ticket.
     pub fn hold(&self) -> &Hold {
         &self.hold
     }

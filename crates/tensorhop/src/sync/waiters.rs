@@ -15,7 +15,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::sleeping;
+use super::sleeping::{self, Throttle};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::kind::{HAS_TAKER, Kind};
@@ -146,9 +146,14 @@ pub struct WaitSlot {
 
 pub(super) struct Waiters {
     pub(super) hold: Hold,
+    pub(super) looks: Throttle,
 }
 
 impl Waiters {
+    pub(super) fn attach(hold: Hold, kind: Kind) -> Result<Self> {
+        hold.check_kind(kind).map(|()| Self { hold, looks: Throttle::default() })
+    }
+
     pub(super) fn head(&self) -> &Head {
         self.hold.block().view()
     }

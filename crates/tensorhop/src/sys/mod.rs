@@ -75,7 +75,8 @@ pub(crate) fn prefetch(address: usize, for_writing: bool) {
 }
 
 /// Locks a mutex whose data stays valid across a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

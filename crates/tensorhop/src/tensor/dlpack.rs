@@ -10,7 +10,6 @@ use super::handle::Tensor;
 use super::layout::{Layout, MAX_DIMENSIONS};
 use super::memory::Device;
 use super::view::{TypeTag, View};
-use crate::cuda::stream::Stream;
 use crate::error::{Error, Result};
 
 const CPU: u32 = 1;
@@ -54,15 +53,7 @@ pub unsafe fn describe(tensor: &DLTensor, type_tag: TypeTag) -> Result<View> {
         Layout::new(numbers(tensor.shape), numbers(tensor.strides), dtype.size())?
     };
     let address = tensor.data as usize + tensor.byte_offset as usize;
-    Ok(View {
-        address,
-        dtype,
-        layout,
-        device,
-        stream: Stream::default(),
-        type_tag,
-        by_value: false,
-    })
+    Ok(View::new(address, dtype, layout, device, type_tag))
 }
 
 /// A managed tensor, followed by what its pointers point into.

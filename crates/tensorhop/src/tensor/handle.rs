@@ -73,6 +73,11 @@ impl Tensor {
         })
     }
 
+    /// The same, with the type and the layout of `view`.
+    pub(super) fn like(view: &View, memory: Arc<Memory>, offset: u64) -> Result<Self> {
+        Self::new(memory, offset, view.dtype, view.layout.clone(), view.type_tag)
+    }
+
     /// A CPU tensor with a copy of `values`, in row-major order. It is not shared.
     pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
         let layout = Layout::contiguous(&dims(shape), size_of::<T>())?;
@@ -214,17 +219,9 @@ impl Tensor {
 
     #[doc(hidden)]
     pub fn view(&self) -> View {
-        let (address, layout, device) =
-            (self.as_ptr() as usize, self.layout.clone(), self.device());
-        View {
-            address,
-            dtype: self.dtype,
-            layout,
-            device,
-            stream: self.stream,
-            type_tag: self.type_tag,
-            by_value: false,
-        }
+        let (address, layout) = (self.as_ptr() as usize, self.layout.clone());
+        let view = View::new(address, self.dtype, layout, self.device(), self.type_tag);
+        View { stream: self.stream, ..view }
     }
 
     #[doc(hidden)]

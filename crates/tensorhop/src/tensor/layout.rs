@@ -1,4 +1,5 @@
 //! Shapes and strides, checked once so that no later arithmetic on them can overflow.
+#![allow(missing_docs)]
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -81,7 +82,6 @@ impl Layout {
         Self::new(shape, &strides, item)
     }
 
-    /// The size of each dimension.
     pub fn shape(&self) -> &[i64] {
         &self.shape
     }
@@ -101,7 +101,6 @@ impl Layout {
         (self.extent.end - self.extent.start) as u64
     }
 
-    /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.extent.is_empty()
     }

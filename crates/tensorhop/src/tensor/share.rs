@@ -169,13 +169,7 @@ pub unsafe fn copies(
                 (memories[placed.span].clone(), plan.layout(placed, views).clone());
             Tensor::new(memory, placed.offset, view.dtype, layout, view.type_tag)
         }
-        None => Tensor::new(
-            Arc::new(Memory::nothing(view.device)),
-            0,
-            view.dtype,
-            view.layout.clone(),
-            view.type_tag,
-        ),
+        None => Tensor::like(view, Arc::new(Memory::nothing(view.device)), 0),
     };
     views.iter().enumerate().map(copy_of).collect()
 }
@@ -192,12 +186,8 @@ pub unsafe fn lend(
     let (heap, start) = (registry::home()?, view.range().start);
     let mailbox = || cuda::answering::listen(&heap, deadline);
     let lease = loan::lend(&heap, (start, view.layout.span()), owner, mailbox, deadline)?;
-    let lent = |lease| {
-        let (memory, offset) =
-            (Memory::in_pool(lease).into_shared(), (view.address - start) as u64);
-        Tensor::new(memory, offset, view.dtype, view.layout.clone(), view.type_tag)
-    };
-    lease.map(lent).transpose()
+    let offset = (view.address - start) as u64;
+    lease.map(|lease| Tensor::like(view, Memory::in_pool(lease).into_shared(), offset)).transpose()
 }
 
 /// Tensors on the bytes of shared `views` that nobody will write again, through which no write reaches
@@ -222,8 +212,8 @@ pub fn private_views(
     let extents = listed.iter().filter_map(|(hold, _)| hold.heap().extent(hold.block()).ok());
     let mut readers = if has_other_readers { Readers::many_over(extents) } else { Readers::One };
     let open = |((hold, offset), view): (_, &View)| {
-        let memory = Arc::new(Memory::open_copy(hold, &mut readers, protection, deadline)?);
-        Tensor::new(memory, offset, view.dtype, view.layout.clone(), view.type_tag)
+        let memory = Memory::open_copy(hold, &mut readers, protection, deadline)?;
+        Tensor::like(view, Arc::new(memory), offset)
     };
     listed.into_iter().zip(views).map(open).collect()
 }
@@ -252,16 +242,7 @@ pub fn pinned_twin(view: &View, deadline: &Deadline<'_>) -> Result<Option<Tensor
         is_alone()
     });
     let offset = (view.address - memory.address()) as u64;
-    let twin = || {
-        Tensor::new(
-            Arc::new(Memory::in_pool(lease)),
-            offset,
-            view.dtype,
-            view.layout.clone(),
-            view.type_tag,
-        )
-    };
-    is_alone.then(twin).transpose()
+    is_alone.then(|| Tensor::like(view, Arc::new(Memory::in_pool(lease)), offset)).transpose()
 }
 
 impl Tensor {

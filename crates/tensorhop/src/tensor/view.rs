@@ -1,4 +1,5 @@
 //! A description of somebody else's tensor, on its way into a message.
+#![allow(missing_docs)]
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,7 +27,6 @@ impl TypeTag {
     /// It is a part of a frozen container. Nobody writes it, so even a snapshot need not copy it.
     pub const FROZEN: u8 = 4;
 
-    /// That of a framework's tensor.
     pub fn new(framework: u8, is_read_only: bool) -> Self {
         Self { framework, flags: if is_read_only { Self::READ_ONLY } else { 0 } }
     }
@@ -37,11 +37,8 @@ impl TypeTag {
 pub struct View {
     /// Of the first element.
     pub address: usize,
-    /// The element type.
     pub dtype: DType,
-    /// The shape and strides.
     pub layout: Layout,
-    /// Where it lies.
     pub device: Device,
     /// For CUDA, the stream whose queued work the receiver must see.
     pub stream: Stream,
@@ -53,6 +50,13 @@ pub struct View {
 }
 
 impl View {
+    /// One on its device's default stream, that goes by reference if it can.
+    #[inline]
+    pub fn new(address: usize, dtype: DType, layout: Layout, device: Device, tag: TypeTag) -> Self {
+        let stream = Stream::default();
+        Self { address, dtype, layout, device, stream, type_tag: tag, by_value: false }
+    }
+
     /// The addresses that it reaches.
     pub fn range(&self) -> Range<usize> {
         let extent = self.layout.extent();

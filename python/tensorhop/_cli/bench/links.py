@@ -17,7 +17,6 @@ Send = Callable[[Message], object]
 # It hands the next message to a reader, which must not keep it: it may be the transport's memory.
 Receive = Callable[[Callable[[Message], int]], int]
 
-_FORK = multiprocessing.get_context("fork")
 # Longer than any run.
 _FOREVER = 1e5
 
@@ -54,29 +53,25 @@ class Tensorhop(Link):
         return Queue(self.workload.depth)
 
 
-class DropIn(Link):
-    def create(self) -> Any:
-        return (
-            import_module("tensorhop.multiprocessing")
-            .get_context("fork")
-            .Queue(self.workload.depth)
-        )
-
-
-class Torch(Link):
-    def create(self) -> Any:
-        return import_module("torch.multiprocessing").get_context("fork").Queue(self.workload.depth)
-
-
 class Stdlib(Link):
+    module = "multiprocessing"
+
     def create(self) -> Any:
-        return _FORK.Queue(self.workload.depth)
+        return import_module(self.module).get_context("fork").Queue(self.workload.depth)
+
+
+class DropIn(Stdlib):
+    module = "tensorhop.multiprocessing"
+
+
+class Torch(Stdlib):
+    module = "torch.multiprocessing"
 
 
 class Pipe(Link):
     def create(self) -> Any:
         # A duplex pipe is a socket, which has a larger buffer.
-        return _FORK.Pipe(duplex=True)
+        return multiprocessing.Pipe(duplex=True)
 
     def sender(self) -> Send:
         send = self.queue[0].send_bytes

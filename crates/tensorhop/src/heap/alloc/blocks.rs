@@ -8,7 +8,7 @@ use super::arena_choice::{BEFORE_GOING_ELSEWHERE, COMMON_ARENA};
 use super::shortage::Shortage;
 use super::trimming;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result, bytes};
+use crate::error::{Error, Result, bytes, unless_stalled};
 use crate::heap::holds::hold::Hold;
 use crate::heap::kind::Kind;
 use crate::heap::layout::ALIGN;
@@ -28,14 +28,6 @@ pub(super) fn rounded(size: u64) -> u64 {
 
 fn total(blocks: &[(u64, Kind)]) -> u64 {
     blocks.iter().fold(0u64, |sum, &(size, _)| sum.saturating_add(rounded(size)))
-}
-
-/// `None` if a lock could not be had.
-fn unless_stalled<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(Error::Stalled) => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 /// An allocation under way.

@@ -99,12 +99,20 @@ impl Hold {
         Ok(unsafe { &*(self.map(start..start + size_of::<T>() as u64)? as *const T) })
     }
 
+    /// Checks the kind of a block that a ticket or a message has named.
+    #[inline]
+    pub(crate) fn check_kind(&self, kind: Kind) -> Result<()> {
+        if self.block().is(kind) {
+            Ok(())
+        } else {
+            Err(Error::Corrupt("a block is of the wrong kind"))
+        }
+    }
+
     /// The structure at the start of a block that should be of `kind`.
     #[inline]
     pub(crate) fn body<T: Shared>(&self, kind: Kind) -> Result<&T> {
-        if !self.block().is(kind) {
-            return Err(Error::Corrupt("a block is of the wrong kind"));
-        }
+        self.check_kind(kind)?;
         self.at(0)
     }
 

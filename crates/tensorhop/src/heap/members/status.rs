@@ -23,7 +23,6 @@ static NAME: [U64; 6] = [const { U64(AtomicU64::new(0)) }; 6];
 /// What a thread can wait in. Up to `Barrier`, the target is a block's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-#[allow(missing_docs)]
 pub enum Operation {
     Get,
     Put,
@@ -77,7 +76,6 @@ pub struct ShownWait<H: Deref<Target = Heap>> {
 }
 
 impl<H: Deref<Target = Heap>> ShownWait<H> {
-    /// Begins one.
     pub fn new(heap: H, operation: Operation, target: u32) -> Self {
         let what = (operation as u64) << 32 | u64::from(target);
         let begin = |record: &WaitRecord| {

@@ -25,7 +25,6 @@ pub struct Frozen {
     root: Root,
 }
 
-/// An item's contents.
 pub enum Item<'a> {
     /// A body, and whatever follows it.
     Plain(Reader<'a>),
@@ -58,7 +57,6 @@ impl<'a> StoredKey<'a> {
 }
 
 impl Frozen {
-    /// The container that has these segments.
     pub fn new(memories: Vec<Arc<Memory>>) -> Result<Self> {
         let whole = |memory: Arc<Memory>| {
             if !memory.is_shared() || memory.lease().is_some() {
@@ -88,7 +86,6 @@ impl Frozen {
         &self.segments
     }
 
-    /// The number of items.
     pub fn count(&self) -> usize {
         self.root.items as usize
     }
@@ -98,7 +95,6 @@ impl Frozen {
         self.root.words as usize
     }
 
-    /// Whether its items have keys.
     pub fn is_map(&self) -> bool {
         self.root.slots != 0
     }
@@ -123,7 +119,6 @@ impl Frozen {
         }
     }
 
-    /// The key of an item of a map.
     pub fn key(&self, number: usize) -> Result<StoredKey<'_>> {
         StoredKey::read(&mut self.record(number)?.1)
     }
