@@ -21,8 +21,9 @@ def test_pyo3_has_no_cell_left_to_fill_after_the_import(programs):
         assert {is_filled for name, is_filled in cells if known in name} == {state}, known
     allowed = (
         "PyTracebackMethods>::format",  # Only a panic's message needs these.
-        "access::Calls as",  # These two are filled while the PyTorch adapter is imported.
+        "access::Calls as",  # These three are filled while the PyTorch adapter is imported.
         "storage::Offsets as",
+        "storage::Resizing as",
     )
     empty = [name for name, is_filled in cells if not is_filled]
     assert [name for name in empty if not any(part in name for part in allowed)] == []
