@@ -120,10 +120,11 @@ bench-gpu: $(NATIVE)
 ## The same libraries' speed, with tensorhop and without. Run it on a quiet machine.
 bench-libraries: $(NATIVE) .venv-libraries/installed
 	PYTHONPATH=$(CURDIR)/python .venv-libraries/bin/python benches/libraries.py
+	PYTHONPATH=$(CURDIR)/python .venv-libraries/bin/python benches/start.py
 
-## 10,000 kills each of the users of a queue, of locks, of a pool, of a store and of a service.
+## 10,000 kills each of the users of a queue, of locks, of a pool, of a store, of a service and of templates.
 soak: $(NATIVE)
-	for name in soak soak_locks soak_pool soak_store soak_service; do $(BIN)/python tests/soaks/$$name.py || exit; done
+	for name in soak soak_locks soak_pool soak_store soak_service soak_start; do $(BIN)/python tests/soaks/$$name.py || exit; done
 
 lock: $(UV)
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate requirements-dev.in -o requirements-dev.txt

@@ -50,8 +50,8 @@ def get_context(method: str | None = None, *, pin_memory: bool = False) -> "Base
     """Return a context of `tensorhop.multiprocessing`, which this imports.
 
     `method` is "fork", "spawn", "forkserver", None for the program's default, or "auto". That one
-    forks while no library has initialised CUDA, nor PyTorch another kind of GPU, and otherwise uses
-    a clean fork server; it decides anew for each process.
+    forks while no library has initialised CUDA, nor PyTorch another kind of GPU, and otherwise
+    spawns; it decides anew for each process.
 
     With `pin_memory`, the CPU tensors in the context's queues arrive in pinned memory, and a
     `DataLoader`'s workers collate straight into it.

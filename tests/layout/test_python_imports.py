@@ -11,7 +11,7 @@ PACKAGE = ROOT / "python/tensorhop"
 ORDER = [
     *("_native", "_errors", "_tracebacks", "_imports", "_libc", "_waiting", "cuda", "_stats"),
     *("_patch", "_activity", "_frameworks", "_torch", "_pickle", "_share", "_channels", "_hooks"),
-    *("multiprocessing", "distributed", "_patch.standard_classes", "_patch.install", ""),
+    *("_start", "multiprocessing", "distributed", "_patch.standard_classes", "_patch.install", ""),
     *("_cli", "__main__"),
 ]
 # As in the standard library, a context makes pools, and a pool's default is a context.

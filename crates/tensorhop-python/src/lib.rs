@@ -42,6 +42,10 @@ mod _native {
         runtime::call::install,
         runtime::logging::reports,
         runtime::stats::{budget, census},
+        runtime::templates::{
+            digests, environment, exit_to_mark, finalize, fork_orphan, mark_exit_handlers,
+            rehearse_fork, set_subreaper, shared_libraries, thread_policies,
+        },
         sync::primitives::{Barrier, Condition, Storage, WaitSlot},
         sync::semlock::{SemLock, mark_exiting},
         torch::cuda::{

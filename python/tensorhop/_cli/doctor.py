@@ -136,6 +136,12 @@ _CHECKS = (
         "Look for a sitecustomize, .pth file or LD_PRELOAD that initialises CUDA, or start "
         "processes with tensorhop.get_context('auto') or 'spawn'.",
     ),
+    Check(
+        "warm starts",
+        probes.warm_starts,
+        ("queues",),
+        "Children are really spawned, which is only slower. docs/starting.md lists the causes.",
+    ),
     _framework("numpy", "numpy", "a current NumPy"),
     _framework("torch", "torch", "a release of PyTorch from 2.6 to 2.16, or a newer tensorhop"),
     _framework("cupy", "cupy", "the CuPy that suits this driver"),

@@ -13,9 +13,10 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from .. import Queue, _libc, _native, stats
+from .. import Queue, _libc, _native, get_context, stats
 from .._frameworks import GENERIC, TORCH, for_number
 from .._frameworks.unserved import Unserved
+from .._start import starter
 from .._waiting import attempts
 from .isolation import Call, Failure
 from .sizes import size
@@ -191,3 +192,25 @@ def _torch_limits() -> str | None:
             ". None moves a tensor, so `share` raises and the drop-in leaves tensors to PyTorch"
         )
     return limits
+
+
+def _time_to_start(context: Any, target: Any) -> float:
+    began, child = time.perf_counter(), context.Process(target=target)
+    child.start()
+    child.join(SECONDS)
+    expect(child.exitcode == 0, f"a spawned child ended with {child.exitcode}")
+    return time.perf_counter() - began
+
+
+def warm_starts() -> Outcome:
+    if not importlib.util.find_spec("numpy"):
+        return "skipped", "NumPy is not installed"
+    # A child imports the module of its target as it starts.
+    target = importlib.import_module("numpy").get_include
+    first, _, third = (_time_to_start(get_context("spawn"), target) for _ in range(3))
+    if not (verdict := starter.describe()).startswith("warm"):
+        return "warning", f"children start {verdict}"
+    return (
+        "ok",
+        f"a child with NumPy took {third * 1000:.0f} ms, and the first {first * 1000:.0f} ms",
+    )

@@ -1,6 +1,7 @@
 """What `tensorhop top` knows of the running programs, as the records that --json prints."""
 
 import contextlib
+import glob
 import os
 import time
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
+from .._start import lesson
+from .._start.inherited import read_proc
 from .._stats import waiting_of
 
 Record = dict[str, Any]
@@ -32,6 +35,25 @@ def _descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
+def _children(pid: int) -> str | None:
+    """Whether the children that a process spawns start warm, and if not, why."""
+    lessons = []
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
+            if os.readlink(link).startswith(f"/memfd:{lesson.FILE_NAME}"):
+                with open(link, "rb") as file:
+                    found = lesson.Lesson(file.fileno()).read()
+                    if found.owner == pid:
+                        lessons.append((os.fstat(file.fileno()).st_mtime_ns, found.describe()))
+    return max(lessons)[1] if lessons else None
+
+
+def _servers(pid: int) -> list[int]:
+    """Its fork servers, which start its children for it."""
+    children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
+    return [it for it in children if b"'fork_server'" in read_proc(f"{it}/cmdline")]
+
+
 def _add_to_process(process: Record) -> None:
     pid, waiting = process["pid"], waiting_of(process)
     state, words = _STATES.get(_stat(pid)[0], "alive"), b""
@@ -48,6 +70,7 @@ def _add_to_process(process: Record) -> None:
         "waits": [] if state == "ended" else process["waits"],
         "state": state,
         "killed": not process.pop("has_exited") and state == "ended",
+        "children": _children(pid) or next(filter(None, map(_children, _servers(pid))), None),
         "command": words.replace(b"\0", b" ").decode(errors="backslashreplace"),
     }
 

@@ -132,6 +132,8 @@ def _draw_heap(heap: Record, width: int) -> Iterator[RenderableType]:
         name = display.plain(process["name"] or "-")
         processes.add_row(str(process["pid"]), name, *_held(process), activity, command)
     yield processes
+    for process in (each for each in heap["processes"] if each["children"]):
+        yield display.plain(f"children of {process['pid']} start {process['children']}", "dim")
     yield from map(_draw_ending, heap["ended"])
     yield ""
 

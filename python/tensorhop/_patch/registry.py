@@ -204,6 +204,46 @@ CLEAN_EXIT = Patch(
     "its locks would stay taken.",
     replaces=["_shutdown()"],
 )
+LAUNCH = Patch(
+    "warm starts",
+    "multiprocessing.util",
+    where="_start/spawning.py",
+    why="A spawned child comes from a template that has imported its libraries, where that cannot "
+    "change a result.",
+    replaces=["spawnv_passfds(path, args, passfds)"],
+)
+FORK_SERVER = Patch(
+    "warm fork server",
+    "multiprocessing.forkserver",
+    where="_start/fork_server.py",
+    why="A fork server that has preloaded nothing gets its children from a template too.",
+    replaces=["connect_to_new_process(fds)", "os"],
+    reads=["_serve_one(child_r, fds, unused_fds, handlers)", "main(.fork, ._serve_one)"],
+)
+PREPARATION = Patch(
+    "preparation",
+    "multiprocessing.spawn",
+    where="_start/learner.py",
+    why="A first child notes its imports as it prepares, and a warm one has prepared already.",
+    replaces=["prepare(data)"],
+    reads=["_main(fd, parent_sentinel)", "get_preparation_data(name)", "get_command_line(...)"],
+)
+IMPORTS = Patch(
+    "imports",
+    "importlib._bootstrap",
+    where="_start/watch.py",
+    why="While a child prepares, it notes each import, or is handed the template's modules for it.",
+    replaces=["_find_and_load(...)"],
+    reads=["_gcd_import"],
+)
+DRAWS = Patch(
+    "draws",
+    "random",
+    where="_start/draws.py",
+    why="While a template imports, it notices what must be drawn afresh for each child.",
+    replaces=["Random.seed(a, version)", "_urandom", "_os.urandom", "_os.getpid"],
+    reads=["_inst"],
+)
 SPAWN_ERRORS = Patch(
     "spawn's errors",
     "torch.multiprocessing.spawn",
@@ -230,6 +270,13 @@ PIN_THREAD = Patch(
     where="_torch/loaders.py",
     why="With the drop-in, a loader pins a large batch where it lies, instead of copying it.",
     replaces=["_pin_memory_loop(...)"],
+)
+WORKER_LOOP = Patch(
+    "one pickle",
+    "torch.utils.data._utils.worker",
+    where="_start/datasets.py",
+    why="A loader's dataset is pickled once for all the workers of an epoch.",
+    reads=["_worker_loop(...)"],
 )
 RECORD_STREAM = Patch(
     "record_stream",

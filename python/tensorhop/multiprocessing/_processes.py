@@ -53,10 +53,21 @@ def share_heap_with_children() -> None:
     os.register_at_fork(before=loaders.before_start, after_in_child=loaders.after_start)
 
 
+def _forks(process: Any) -> bool:
+    if isinstance(process, context.Process):
+        default: Any = context._default_context
+        return bool((default._actual_context or default._default_context)._name == "fork")
+    return isinstance(process, context.ForkProcess)
+
+
 def start(process: Any, standard: Callable[[Any], None]) -> None:
     _include(process)
     _executors.tie_if_worker(process)
-    standard(process)
+    if _forks(process):
+        standard(process)
+    else:
+        with _imports.loaded("_start.spawning").of(process):
+            standard(process)
     if hasattr(process._popen, "__dict__"):
         spawning.child_has_started(process._popen)
 
@@ -86,4 +97,5 @@ def reduce(process: Any, protocol: Any) -> Any:
     ):
         return object.__reduce_ex__(process, protocol)
     vars(popen)[_IS_PICKLING] = True
-    return tickets.reduce_for_child(process, popen)
+    with _imports.loaded("_start.datasets").pickled_once(process, popen):
+        return tickets.reduce_for_child(process, popen)

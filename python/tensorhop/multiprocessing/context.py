@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing
-import sys
 from collections.abc import Callable, Iterable
 from multiprocessing import context, process
 from multiprocessing import queues as standard_queues
@@ -71,7 +70,7 @@ class ForkServerProcess(_Started, context.ForkServerProcess):
 
 
 class AutoProcess(_Started):
-    """Forks while that is safe, and otherwise comes from a fork server."""
+    """Forks while that is safe, and otherwise spawns."""
 
     _start_method = None
 
@@ -79,12 +78,7 @@ class AutoProcess(_Started):
     def _Popen(process_obj: process.BaseProcess) -> Any:
         if not (_native.cuda_is_initialised() or forking.has_started_a_device()):
             return context.ForkProcess._Popen(process_obj)
-        from multiprocessing import forkserver
-
-        # Importing the main module could initialise CUDA in the server. Importing torch does not.
-        if forkserver._forkserver._preload_modules == ["__main__"]:  # type: ignore[attr-defined]
-            forkserver.set_forkserver_preload(["torch"] if "torch" in sys.modules else [])
-        return context.ForkServerProcess._Popen(process_obj)
+        return context.SpawnProcess._Popen(process_obj)
 
 
 class BaseContext(context.BaseContext):

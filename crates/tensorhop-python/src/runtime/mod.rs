@@ -6,3 +6,4 @@ pub mod deferred;
 pub mod logging;
 pub mod signals;
 pub mod stats;
+pub mod templates;

@@ -1,0 +1,122 @@
+"""A warm child: it runs the program's modules, and is handed each library as it imports that."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import resource_tracker, spawn
+from typing import Any, NoReturn, Protocol
+
+from .._patch.registry import PREPARATION
+from . import libraries, settings
+from .stock import Stock, listing
+from .watch import Snapshot, Watch, hide_frames
+
+
+class Method(Protocol):
+    """What differs between the children of `spawn` and those of a fork server."""
+
+    tracker_fd: int
+
+    def commit(self) -> None:
+        """The child has all its libraries, and from now on it may have effects."""
+
+    def give_up(self) -> NoReturn:
+        """Have a real child take this one's place."""
+
+    def run(self) -> int:
+        """Do all that the standard child does, and return its exit status."""
+
+
+class _Child(Watch):
+    def __init__(self, stock: Stock, method: Method) -> None:
+        super().__init__()
+        self.stock, self.method = stock, method
+        self.pending = stock.steps[::-1]
+
+    def begin(self) -> None:
+        stock = self.stock
+        if any(listing(folder, stock.sought) != was for folder, was in stock.listings.items()):
+            # The lesson is sound, but this template is out of date.
+            stock.lesson.write("stale")
+            self.method.give_up()
+        self.snapshot = Snapshot(stock.names, stock.dicts)
+        self.state: object = None
+
+    def doubt(self, reason: str, index: int | None = None) -> NoReturn:
+        self.stock.lesson.cut(self.pending[-1].number if index is None else index, reason)
+        self.method.give_up()
+
+    @hide_frames
+    def reach(self, name: str, really_import: Callable[[], Any]) -> Any:
+        if name not in self.stock.modules:
+            # Its package may be hidden. If so, that import comes here too.
+            return really_import()
+        # A lazy package may have an attribute already, for which a real child imports a submodule.
+        while name != self.pending[-1].name and name not in sys.modules:
+            if (
+                len(self.pending) == 1
+                or libraries.top_level(self.pending[-1].name) not in sys.modules
+            ):
+                self.doubt(f"not every child imports {name} at the same point")
+            self._hand_over()
+        if name not in sys.modules:
+            self._hand_over()
+        return sys.modules[name]
+
+    def _hand_over(self) -> None:
+        step = self.pending[-1]
+        if settings.current() != step.before or libraries.state() != self.state:
+            self.doubt(f"children differ in their settings when they import {step.name}")
+        if not sys.modules.keys().isdisjoint(step.sought):
+            self.doubt(f"a child has a module of its own that {step.name} looks for")
+        if len(self.pending) == 1 and (change := self.snapshot.change()):
+            self.doubt(f"a child changes {change} before its imports", 0)
+        sys.modules.update(step.modules)
+        for names, name, module in step.attributes:
+            names[name] = module
+        if step.after:
+            settings.apply(step.after, step.filters)
+        for name, renew in libraries.RENEWALS.items():
+            if name in step.modules:
+                try:
+                    renew(step.modules[name])
+                    self.snapshot.accept(name)
+                except Exception as error:  # noqa: BLE001 - it is not the program's to catch
+                    self.doubt(f"this release of {name} cannot be seeded anew: {error!r}")
+        self.state = libraries.state()
+        self.pending.pop()
+        if not self.pending:
+            self._commit()
+
+    def _commit(self) -> None:
+        self.is_over = True
+        for name, module in self.stock.ours.items():
+            sys.modules.setdefault(name, module)
+        os.close(self.stock.lesson.fd)
+        self.method.commit()
+        for fd, data in self.stock.output:
+            stream: Any = sys.stdout if fd == 1 else sys.stderr
+            stream.buffer.write(data)
+            if stream.line_buffering:
+                stream.flush()
+
+
+def run(stock: Stock, method: Method, preparation: dict[str, Any], leads: list[str]) -> int:
+    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
+    resource_tracker._resource_tracker._fd = method.tracker_fd  # type: ignore[attr-defined]
+    child = _Child(stock, method)
+    try:
+        stock.draws.reseed()
+        libraries.renew_logging(sys.modules["logging"])
+        child.prepare(preparation, leads)
+    except (Exception, SystemExit) as error:
+        if child.is_over:
+            raise
+        child.doubt(f"a child raised {error!r} before all its imports")
+    if not child.is_over:
+        child.doubt(f"not every child imports {child.pending[-1].name}")
+    # The pipe has been left unread, for a real child. Its preparation data is done with.
+    standard = spawn.prepare
+    PREPARATION.apply({"prepare": lambda data: PREPARATION.apply({"prepare": standard})})
+    return method.run()

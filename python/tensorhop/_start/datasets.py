@@ -1,0 +1,111 @@
+"""Pickling a loader's dataset once for all the workers of an epoch.
+
+Each worker still unpickles it, since `__setstate__` may open a file. Shared tensors need a ticket
+for each worker, so they are left out of the common pickle, as large buffers are to spare a copy.
+"""
+
+import contextlib
+import gc
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _frameworks, _native
+from .._patch.registry import WORKER_LOOP
+from .._pickle import by_value, pickler, tickets
+
+# These go in one pickle, since the functions are often methods of the dataset.
+_COMMON = (("dataset", "dataset_holder"), ("collate_fn",), ("init_fn",))
+_OTHERS = (("data_queue",), ("worker_id",), ("num_workers",))
+# By the queue for the results, which each epoch makes anew. None if each worker needs its own.
+_epochs: weakref.WeakKeyDictionary[Any, "_Common | None"] = weakref.WeakKeyDictionary()
+
+
+class _Reduced:
+    def __init__(self, reduce: Any, *args: object) -> None:
+        self.reduce, self.args = reduce, args
+
+    def __reduce__(self) -> Any:
+        return self.reduce(*self.args)
+
+
+class _Common(tickets.TicketOutput):
+    def __init__(self) -> None:
+        super().__init__()
+        # What each worker's own pickle must bring, in the order of the gaps.
+        self.left_out: list[Any] = []
+        self.is_reusable = True
+
+    def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
+        reduced = super().reduce_tensor(adapter, obj)
+        # PyTorch's own reducers count on one receiver for each pickle.
+        if reduced is NotImplemented and adapter.NUMBER != _frameworks.NUMPY:
+            self.is_reusable = False
+        return reduced
+
+    def _issue(self, obj: object) -> tuple[Any, ...]:
+        self.left_out.append(_Reduced(tickets.TicketOutput()._issue, obj))
+        return pickler._fill, (pickler._GAP,)
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer is pickler._GAP:
+            return False
+        flat = buffer.raw()
+        is_large = len(flat) >= pickler.UNFRAMED_BYTES
+        if not is_large and not _native.is_shared_buffer(flat, _native.SendPolicy.DROP_IN):
+            return True
+        self.left_out.append(pickle.PickleBuffer(flat))
+        return False
+
+
+def _arguments(own: list[Any], places: list[int], pieces: list[Any], left_out: list[Any]) -> Any:
+    # The collector would go through the growing dataset again and again, and find nothing.
+    is_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        common = pickler.load_pieces(pieces, left_out)
+    finally:
+        if is_collecting:
+            gc.enable()
+    for place, value in zip(places, common, strict=True):
+        own[place] = value
+    return tuple(own)
+
+
+def _places(process: Any) -> list[int] | None:
+    """Where those arguments are, if it is a loader's worker."""
+    target = getattr(process, "_target", None)
+    if WORKER_LOOP.module not in sys.modules or target is not WORKER_LOOP.original("_worker_loop"):
+        return None
+    names = target.__code__.co_varnames[: target.__code__.co_argcount] if WORKER_LOOP.fits() else ()
+    places = [names.index(it) for each in (*_COMMON, *_OTHERS) for it in each if it in names]
+    return places if len(places) == 6 and len(names) == len(process._args) else None
+
+
+@contextlib.contextmanager
+def pickled_once(process: Any, popen: Any) -> Iterator[None]:
+    """While the process is pickled, before anything else has been for this child."""
+    if not (places := _places(process)):
+        yield
+        return
+    args, (*places, at_queue, at_id, at_count) = process._args, places
+    epoch, count = args[at_queue], args[at_count]
+    if args[at_id] == 0 and count > 1:
+        passed = len(popen._fds)
+        common: _Common | None = _Common()
+        assert common is not None
+        common.dump([args[place] for place in places], by_value.for_child())
+        # A lock, a queue or a descriptor in there has been given to this child alone.
+        _epochs[epoch] = common if common.is_reusable and len(popen._fds) == passed else None
+    else:
+        common = _epochs.pop(epoch, None) if args[at_id] == count - 1 else _epochs.get(epoch)
+    if common is not None:
+        own = [None if place in places else value for place, value in enumerate(args)]
+        fields = own, places, list(common), common.left_out
+        process._args = _Reduced(lambda: (_arguments, fields))
+    try:
+        yield
+    finally:
+        process._args = args

@@ -1,0 +1,126 @@
+"""The first child: really spawned, it writes down what it imports, for a template to follow."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing import spawn
+from typing import Any
+
+from .._patch.registry import PREPARATION
+from . import libraries, settings
+from .lesson import Lesson
+from .watch import Snapshot, Watch, globals_of, hide_frames
+
+
+def _start_up_doubt() -> str | None:
+    """A template starts only once, so nothing may count on running as each interpreter starts."""
+    if sys.gettrace() or sys.getprofile() or threading.active_count() > 1:
+        return "a tracer, a profiler or a thread starts with each interpreter"
+    for name in ("sitecustomize", "usercustomize"):
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and ("-packages/" in file or not libraries.is_installed(file)):
+            return f"{file} runs as each interpreter starts"
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if name in libraries.HEAVY or (file and not libraries.is_installed(file)):
+            return f"{name} is imported as each interpreter starts"
+    return None
+
+
+class _Learner(Watch):
+    def __init__(self, lesson: Lesson) -> None:
+        super().__init__()
+        self.lesson, self.began = lesson, time.monotonic()
+
+    def begin(self) -> None:
+        # All that a template has too.
+        self.known = dict(sys.modules)
+        self._remember()
+        if reason := _start_up_doubt():
+            self.doubt(reason)
+
+    def _remember(self) -> None:
+        self.snapshot, self.state = Snapshot(*globals_of(self.known)), libraries.state()
+
+    def _change(self) -> str | None:
+        for name, module in self.known.items():
+            if sys.modules.get(name) is not module and name not in ("__main__", "__mp_main__"):
+                return f"sys.modules[{name!r}]"
+        return self.snapshot.change() or ("a seed" if libraries.state() != self.state else None)
+
+    def doubt(self, reason: str) -> None:
+        if not self.is_over:
+            self.is_over = True
+            self.lesson.write("seconds", time.monotonic() - self.began)
+            self.lesson.write("end", reason)
+            os.close(self.lesson.fd)
+            self.known.clear()
+
+    def _note(self, *record: object) -> None:
+        if not self.is_over and not self.lesson.write(*record):
+            self.doubt("the settings cannot be written down")
+
+    @hide_frames
+    def reach(self, name: str, really_import: Callable[[], Any]) -> Any:
+        if not libraries.is_vetted(name):
+            return really_import()
+        if change := self._change():
+            self.doubt(f"the program changes {change} before it imports {name}")
+        if is_shadowed(name):
+            self.doubt(f"{name} is not an installed package")
+        before = dict(sys.modules)
+        foreign = sorted(before.keys() - self.known.keys())
+        self._note("step", name, settings.current(), foreign, self.is_in_main)
+        try:
+            module = self.import_unwatched(name)
+        except BaseException as error:
+            if not isinstance(error, ModuleNotFoundError) or loaded_since(before):
+                self.doubt(f"importing {name} fails")
+            self._note("result", None)
+            raise
+        loaded = sorted(loaded_since(before))
+        self._note("result", (settings.current(), loaded, libraries.seeds()) if loaded else None)
+        if threading.active_count() > 1 or sys.getprofile() or before.keys() - sys.modules.keys():
+            self.doubt(f"importing {name} starts a thread or a profiler, or removes a module")
+        if not self.is_over:
+            self.known.update({each: sys.modules[each] for each in loaded})
+            self._remember()
+        return module
+
+
+def loaded_since(before: dict[str, Any]) -> dict[str, Any]:
+    """The new entries of `sys.modules`, and the replaced ones: transformers replaces itself."""
+    return {name: it for name, it in sys.modules.items() if before.get(name, before) is not it}
+
+
+def is_shadowed(name: str) -> bool:
+    """Whether importing it would run code that is the program's own."""
+    if (top := libraries.top_level(name)) in (*sys.builtin_module_names, "tensorhop"):
+        return False
+    if top in sys.modules:
+        file = getattr(sys.modules[top], "__file__", None)
+    else:
+        specs = (it.find_spec(top, None) for it in sys.meta_path if hasattr(it, "find_spec"))
+        spec = next(filter(None, specs), None)
+        file = spec.origin if spec and spec.has_location else None
+    return bool(file and not libraries.is_installed(file))
+
+
+def learn(fd: int) -> None:
+    """Call this before the standard code prepares the child."""
+    os.set_inheritable(fd, False)
+    lesson, standard = Lesson(fd).read(), spawn.prepare
+
+    def prepare(data: dict[str, Any]) -> None:
+        PREPARATION.apply({"prepare": standard})
+        learner = _Learner(lesson)
+        try:
+            learner.prepare(data, lesson.leads)
+        finally:
+            with contextlib.suppress(OSError):
+                learner.doubt("")
+
+    PREPARATION.apply({"prepare": prepare})

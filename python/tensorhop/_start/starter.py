@@ -1,0 +1,296 @@
+"""The parent's side: which children learn, when a template starts, and adopting a warm child."""
+
+import atexit
+import contextlib
+import fcntl
+import marshal
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .. import _libc, _native
+from . import inherited
+from .lesson import FILE_NAME, Lesson
+
+# Starts a keeper with its end of the socket, the lesson, and the signal mask. Returns its pid.
+Launch = Callable[[int, int, list[int]], int]
+
+# A file in which a program describes a child to its fork server.
+ORDER_FILE_NAME = "tensorhop-order"
+_MOST_LESSONS, _MOST_TEMPLATES, _MOST_FAILURES = 4, 2, 3
+# How long children wait for a template that is importing. It begins no earlier than the first
+# child, so once that is done it gets the least wait, and twice what that child took.
+_LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 5.0, 60.0
+_FORK_SECONDS = 2.0
+IDLE_SECONDS = 600.0
+_POLL_SECONDS = 0.05
+# What libraries may look at while they are imported. A template takes on the first of these.
+_APPLIED = ("dir", "start_method", "orig_dir")
+_COMPARED = ("sys_path", "sys_argv", "init_main_from_name", "init_main_from_path")
+
+
+class Order(NamedTuple):
+    """One child that is to be started."""
+
+    preparation: dict[str, Any]
+    # The modules of its class and its target.
+    leads: list[str]
+    fds: list[int]
+    # For its start method.
+    details: Any
+
+
+def _is_stopped(pid: int) -> bool:
+    """Whether it or a descendant is."""
+    if inherited.read_proc(f"{pid}/stat").rpartition(b") ")[2][:1] in (b"T", b"t"):
+        return True
+    return any(
+        map(_is_stopped, map(int, inherited.read_proc(f"{pid}/task/{pid}/children").split()))
+    )
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Ours times out, and theirs blocks, whatever default the program has set."""
+    ours, theirs = socket.socketpair()
+    ours.settimeout(_FORK_SECONDS)
+    os.set_blocking(theirs.fileno(), True)
+    return ours, theirs
+
+
+def _identity(fd: int) -> object:
+    with contextlib.suppress(OSError):
+        return os.fstat(fd)[1:3]
+    return None
+
+
+def _receive_number(link: socket.socket) -> int:
+    if len(data := link.recv(8)) != 8:
+        raise ConnectionError
+    return int.from_bytes(data)
+
+
+def discard(pid: int) -> None:
+    """End the process if it is a child of this one."""
+    with contextlib.suppress(OSError):
+        if not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+class _Template:
+    def __init__(self, lesson: Lesson, launch: Launch) -> None:
+        self.control, theirs = _socket_pair()
+        self.identity = _identity(self.control.fileno())
+        # How many steps it has taken, once it is ready.
+        self.length: int | None = None
+        self.stale, self.began = lesson.stale, time.monotonic()
+        self.deadline = self.began + _LONGEST_WAIT_SECONDS
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with theirs:
+                self.keeper = launch(theirs.fileno(), lesson.fd, [*map(int, mask)])
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def has_news(self, seconds: float) -> bool:
+        (poller := select.poll()).register(self.control, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
+
+    def wait(self, lesson: Lesson) -> bool:
+        """Whether it is ready. Once it has been too slow, nobody waits for it again."""
+        while self.length is None:
+            is_late = time.monotonic() > self.deadline
+            if self.has_news(0 if is_late else _POLL_SECONDS):
+                self.length = _receive_number(self.control)
+            elif is_late or lesson.read().is_useless:
+                return False
+            elif _is_stopped(self.keeper) or (not lesson.is_over and _is_stopped(lesson.learner)):
+                self.deadline = 0
+            elif lesson.is_over:
+                allowed = _LEAST_WAIT_SECONDS + 2 * lesson.seconds
+                self.deadline = min(self.deadline, self.began + allowed)
+        return True
+
+    def fork(self, order: Order) -> tuple[int, socket.socket]:
+        """Return a new child of this process, and the link to it."""
+        numbers = sorted({0, 1, 2, *order.fds})
+        fields = marshal.dumps((numbers, order.preparation, order.leads, order.details))
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
+            link, their_link = map(on_failure.enter_context, _socket_pair())
+            release, their_release = map(always.enter_context, _socket_pair())
+            with their_link, their_release:
+                ends = [their_link.fileno(), their_release.fileno()]
+                socket.send_fds(self.control, [b"f"], ends, socket.MSG_NOSIGNAL)
+            socket.send_fds(link, [len(fields).to_bytes(8)], numbers, socket.MSG_NOSIGNAL)
+            link.sendall(fields, socket.MSG_NOSIGNAL)
+            pid, *ancestors = (_receive_number(link) for _ in range(3))
+            on_failure.callback(discard, pid)
+            # For as short a time as can be: any other orphan among our descendants would come too.
+            adopted = _native.set_subreaper(True)
+            try:
+                release.send(b"r", socket.MSG_NOSIGNAL)
+                release.recv(1)
+            finally:
+                _native.set_subreaper(adopted)
+                # If the template or its keeper was killed just then, these have come too.
+                for stray in set(ancestors) - {os.getpid()}:
+                    discard(stray)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            link.send(b"g", socket.MSG_NOSIGNAL)
+            on_failure.pop_all()
+        return pid, link
+
+    def end(self) -> None:
+        """The keeper kills the template when it sees this end closed."""
+        with contextlib.suppress(OSError), self.control:
+            self.control.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            deadline = time.monotonic() + _FORK_SECONDS
+            while not os.waitpid(self.keeper, os.WNOHANG)[0]:
+                if time.monotonic() > deadline:
+                    return discard(self.keeper)
+                os.kill(self.keeper, signal.SIGCONT)
+                time.sleep(0.001)
+
+
+class Family:
+    """The children that start in one state."""
+
+    def __init__(self, key: object, order: Order) -> None:
+        applied = {name: order.preparation[name] for name in _APPLIED}
+        self.key = key
+        # Not in the place of a standard stream that is closed.
+        with open(_libc.memfd_create(FILE_NAME), "rb", 0) as file:
+            fd = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
+        self.lesson = Lesson.create(fd, os.getpid(), IDLE_SECONDS, applied, order.leads)
+        self.identity = _identity(fd)
+        self.template: _Template | None = None
+        self.failures = 0
+
+    def fork(self, order: Order, launch: Launch) -> tuple[int, socket.socket] | None:
+        lesson, template = self.lesson, self.template
+        if template and template.length is not None:
+            is_outdated = (template.length, template.stale) != (lesson.length, lesson.stale)
+            # It has been idle, or was killed.
+            if is_outdated or template.has_news(0):
+                self.failures += template.stale != lesson.stale
+                self.retire()
+        if lesson.is_useless or self.failures >= _MOST_FAILURES:
+            self.retire()
+            return None
+        try:
+            if not self.template:
+                for other in [it for it in _families if it.template][: 1 - _MOST_TEMPLATES or None]:
+                    other.retire()
+                self.template = _Template(lesson, launch)
+            if not self.template.wait(lesson):
+                self._show("the template is slow or stopped")
+                return None
+            if not lesson.read().suits(order.leads):
+                return None
+            child = self.template.fork(order)
+        except Exception as error:  # noqa: BLE001 - whatever it is, a real child will do
+            self.failures += 1
+            self.retire()
+            self._show(f"the template was killed, or failed ({error!r})")
+            return None
+        self._show("warm")
+        return child
+
+    def is_intact(self) -> bool:
+        """The program may have closed our descriptors, and used their numbers again."""
+        if self.template and _identity(self.template.control.fileno()) != self.template.identity:
+            self.template.control.detach()
+            self.retire()
+        if _identity(self.lesson.fd) != self.identity:
+            self.retire()
+            return False
+        return True
+
+    def _show(self, status: str) -> None:
+        if status != self.lesson.status:
+            self.lesson.write("status", status)
+
+    def retire(self) -> None:
+        template, self.template = self.template, None
+        if template:
+            template.end()
+
+    def close(self) -> None:
+        self.retire()
+        os.close(self.lesson.fd)
+
+
+# The one that was used last is last.
+_families: list[Family] = []
+_lock = threading.RLock()
+_is_busy = False
+
+
+@contextlib.contextmanager
+def family_for(order: Order, flags: object) -> Iterator[tuple[Family | None, bool]]:
+    """Yields the child's family if it can have one, and whether it is to be the learner."""
+    global _is_busy
+    with _lock:
+        # A signal handler may start a child in the middle of another start.
+        was_busy, _is_busy = _is_busy, True
+        try:
+            found: tuple[Family | None, bool] = None, False
+            with contextlib.suppress(OSError):
+                found = found if was_busy else _find(order, flags)
+            yield found
+        finally:
+            _is_busy = was_busy
+
+
+def _find(order: Order, flags: object) -> tuple[Family | None, bool]:
+    _families[:] = filter(Family.is_intact, _families)
+    reason = None
+    try:
+        shared = [order.preparation.get(name) for name in (*_APPLIED, *_COMPARED)]
+        key: object = marshal.loads(marshal.dumps(shared)), flags, inherited.state()
+    except (inherited.Unknown, ValueError) as error:
+        key = reason = str(error)
+    for family in reversed(_families):
+        if family.key == key and (family.lesson.read().suits(order.leads) or reason):
+            _families.remove(family)
+            _families.append(family)
+            return family, False
+    _families.append(family := Family(key, order))
+    if len(_families) > _MOST_LESSONS:
+        _families.pop(0).close()
+    if reason:
+        family.lesson.write("end", reason)
+        return None, False
+    return family, True
+
+
+def describe() -> str:
+    """Whether the latest child started warm, and if not, why."""
+    return _families[-1].lesson.read().describe() if _families else "cold: no template was tried"
+
+
+def _end_templates() -> None:
+    for family in filter(Family.is_intact, _families):
+        family.retire()
+
+
+def _forget() -> None:
+    global _lock, _is_busy
+    _lock, _is_busy = threading.RLock(), False
+    while _families:
+        family = _families.pop()
+        template = family.template
+        if template and _identity(fd := template.control.detach()) == template.identity:
+            os.close(fd)
+        if _identity(family.lesson.fd) == family.identity:
+            os.close(family.lesson.fd)
+
+
+os.register_at_fork(after_in_child=_forget)
+atexit.register(_end_templates)

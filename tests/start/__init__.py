@@ -1,0 +1,1 @@
+"""Children that come from a template."""
