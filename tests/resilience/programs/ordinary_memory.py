@@ -121,6 +121,7 @@ def address_space_comes_back():
 
 
 def kept_values_count_for_their_size():
+    leave_room(resource.RLIMIT_DATA, "VmData", 1000 * MIB)
     latest, kept, before = tensorhop.Latest(), [], size_of("VmData")
     for number in range(50):
         latest.publish([np.full(100 * KIB, number, "u1")])

@@ -116,6 +116,8 @@ pub struct Channel {
     /// Whether it was found by its name.
     pub(super) was_joined: bool,
     hold: Hold,
+    /// The address of its `State`, which each call needs many times.
+    state: usize,
     waiters: [Waiter; 2],
 }
 
@@ -143,8 +145,8 @@ impl Channel {
 
     pub(super) fn attach(hold: Hold, kind: ChannelKind) -> Result<Self> {
         hold.body::<State>(kind.block())?;
-        hold.heap().at::<State>(hold.offset())?;
-        Ok(Self { offer: None, was_joined: false, hold, waiters: Default::default() })
+        let state = std::ptr::from_ref(hold.heap().at::<State>(hold.offset())?) as usize;
+        Ok(Self { offer: None, was_joined: false, hold, state, waiters: Default::default() })
     }
 
     /// Tells `tensorhop top` what it belongs to, unless another made it. A long text is cut short.
@@ -166,7 +168,8 @@ impl Channel {
 
     #[inline]
     pub(crate) fn state(&self) -> &State {
-        self.heap().at(self.hold.offset()).expect("checked when it was attached")
+        // SAFETY: it was mapped for good, and the hold keeps the heap.
+        unsafe { &*(self.state as *const State) }
     }
 
     #[inline]

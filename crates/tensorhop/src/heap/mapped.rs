@@ -69,6 +69,15 @@ impl Heap {
         }
     }
 
+    /// Maps bytes of a block that this process holds, in place of unused ones if need be.
+    #[cold]
+    pub(super) fn map_making_room(&self, bytes: Range<u64>) -> Result<usize> {
+        self.mapping.map(bytes.clone()).or_else(|_| {
+            self.unmap_unused();
+            self.mapping.map(bytes)
+        })
+    }
+
     /// Maps `bytes` for a moment, for a caller that keeps them by other means than a hold.
     #[inline]
     pub(crate) fn borrow(&self, bytes: Range<u64>) -> Result<Borrowed<'_>> {
@@ -134,8 +143,13 @@ impl Heap {
         let punches = self.header().punches.get();
         // Acquires the calls of the thread that did it first.
         if self.punches_at_invalidation.load(Acquire) != punches {
-            self.for_each_mapping(SparseMapping::invalidate_registrations);
-            self.punches_at_invalidation.store(punches, Release);
+            self.invalidate_registrations(punches);
         }
+    }
+
+    #[cold]
+    fn invalidate_registrations(&self, punches: u32) {
+        self.for_each_mapping(SparseMapping::invalidate_registrations);
+        self.punches_at_invalidation.store(punches, Release);
     }
 }

@@ -135,13 +135,22 @@ impl SparseMapping {
         offset(pieces.start)..offset(pieces.end).min(self.len().next_multiple_of(page_size()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_at_least(&self, bytes: &Range<u64>, state: u8) -> bool {
         // Acquires the mapping that `raise` made.
-        let all = |states: &[AtomicU8]| states.iter().all(|it| it.load(Acquire) >= state);
-        bytes.end <= self.len() && self.states.get(self.pieces(bytes)).is_some_and(all)
+        let is_enough = |it: &AtomicU8| it.load(Acquire) >= state;
+        let place = ((bytes.start / PIECE) as usize).wrapping_sub(self.first);
+        // Nearly everything lies in one piece.
+        bytes.end <= self.len()
+            && match (bytes.start ^ bytes.end) < PIECE {
+                true => self.states.get(place).is_some_and(is_enough),
+                false => {
+                    self.states.get(self.pieces(bytes)).is_some_and(|all| all.iter().all(is_enough))
+                }
+            }
     }
 
+    #[inline]
     pub(crate) fn is_mapped(&self, bytes: &Range<u64>) -> bool {
         self.is_at_least(bytes, MAPPED)
     }
@@ -158,10 +167,10 @@ impl SparseMapping {
         self.reach(bytes, FOR_GOOD)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reach(&self, bytes: Range<u64>, state: u8) -> Result<usize> {
         if !self.is_at_least(&bytes, state) {
-            self.raise(&mut self.mapped.lock(), &bytes, state)?;
+            self.raise(&bytes, state)?;
         }
         Ok(self.address_of(bytes.start))
     }
@@ -187,8 +196,9 @@ impl SparseMapping {
     }
 
     #[cold]
-    fn raise(&self, mapped: &mut BTreeSet<usize>, bytes: &Range<u64>, state: u8) -> Result<()> {
-        let pieces = self.pieces(bytes);
+    #[inline(never)]
+    fn raise(&self, bytes: &Range<u64>, state: u8) -> Result<()> {
+        let (mut mapped, pieces) = (self.mapped.lock(), self.pieces(bytes));
         let Some(states) = self.states.get(pieces.clone()).filter(|_| bytes.end <= self.len())
         else {
             return Err(Error::Corrupt("an offset is out of range"));
@@ -200,7 +210,7 @@ impl SparseMapping {
             let end = pieces.end.next_multiple_of(step).min(self.states.len());
             let around = pieces.start / step * step..end;
             for run in runs(around.filter(|&place| self.states[place].load(Relaxed) == UNMAPPED)) {
-                std::mem::forget(self.map_run(mapped, run.clone())?);
+                std::mem::forget(self.map_run(&mapped, run.clone())?);
                 self.states[run.clone()].iter().for_each(|it| it.store(MAPPED, Release));
                 mapped.extend(run);
             }

@@ -19,6 +19,7 @@ use crate::heap::copies::overlay::Overlay;
 use crate::heap::copies::received::ReceivedBlock;
 use crate::heap::copies::window::{CowBlock, Windows};
 use crate::heap::kind::Kind;
+use crate::heap::layout::arena_of_block;
 use crate::heap::{Heap, Hold};
 use crate::report::OrReport;
 use crate::sys::fork::Guarded;
@@ -43,6 +44,8 @@ pub(crate) enum Readers {
 /// Up to these sizes, a copy costs less than keeping the block, or than mapping it.
 const COPIED_FOR_ONE: u64 = 1 << 10;
 const COPIED_FOR_MANY: u64 = 64 << 10;
+/// The pages of a larger overlay are dropped before each use, so it would be no faster than a window.
+const LARGEST_OVERLAID: u64 = 4 << 20;
 
 impl Readers {
     /// For a message that others read too, whose blocks can share windows.
@@ -143,7 +146,15 @@ impl Memory {
                 ReceivedBlock::new(hold).map(|it| (it.address(), Backing::Received(it)))
             }
             Readers::Many(windows) if len > COPIED_FOR_MANY => {
-                windows.show(hold).map(|it| (it.address(), Backing::CopyOnWrite(it)))
+                // Its pages are mapped already, while a new window has to fault each one in.
+                let (arena, extent) = (arena_of_block(hold.index()), hold.extent()?);
+                match (len <= LARGEST_OVERLAID)
+                    .then(|| Overlay::new(hold.heap(), arena, extent))
+                    .flatten()
+                {
+                    Some(it) => Ok((it.address, Backing::Overlaid(it, Arc::new(hold)))),
+                    None => windows.show(hold).map(|it| (it.address(), Backing::CopyOnWrite(it))),
+                }
             }
             _ => Err(hold),
         };

@@ -205,6 +205,8 @@ fn past_the_limit_on_windows_values_are_right_and_private() {
             (queue(), Latest::new(None).unwrap(), count_heap_mappings());
         latest.publish(&message(1, [copied(1, 70_000)])).unwrap();
         let read = || tensors(latest.get(0, NOW).unwrap().1);
+        // The first four get overlays, whose mappings are kept.
+        let (mappings, _overlaid) = (mappings + 4, [(); 4].map(|()| read()));
         let all = Vec::from_iter((0..MAX_MAPPINGS + 20).flat_map(|_| read()));
         // Neighbouring private mappings are listed apart, since their offsets do not follow on.
         assert_eq!(count_heap_mappings(), mappings + MAX_MAPPINGS);

@@ -3,8 +3,8 @@
 //! | who reads it | how it is seen |
 //! |---|---|
 //! | One process | Where it lies, through a shared view: `received.rs`, and `forked.rs` after a fork |
-//! | Many, once each | Through a copy-on-write mapping of its own: `window.rs` |
-//! | Many, again and again | Through copy-on-write mappings that are kept: `overlay.rs` |
+//! | Many | Through copy-on-write mappings that are kept: `overlay.rs` |
+//! | Many, if it is large or those are taken | Through a copy-on-write mapping of its own: `window.rs` |
 
 pub(crate) mod count;
 mod forked;

@@ -81,10 +81,10 @@ impl Hold {
 
     #[inline]
     fn map(&self, part: Range<u64>) -> Result<usize> {
-        self.heap.mapping.map(part.clone()).or_else(|_| {
-            self.heap.unmap_unused();
-            self.heap.mapping.map(part)
-        })
+        if !self.heap.mapping.is_mapped(&part) {
+            self.heap.map_making_room(part.clone())?;
+        }
+        Ok(self.heap.mapping.address_of(part.start))
     }
 
     /// The structure that starts `skip` bytes into the block.

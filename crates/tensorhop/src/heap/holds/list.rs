@@ -38,7 +38,7 @@ impl Hold {
         if !self.block().kind().has(OWNS_LIST) {
             return Err(Error::Corrupt("a block is of the wrong kind"));
         }
-        let list = heap.at::<HoldList>(self.offset())?;
+        let list = self.at::<HoldList>(0)?;
         let txn = Txn::begin(heap, &list.lock, &list.logs, side as usize, wait.into())?;
         Ok(ListTxn { owner: self, list, txn })
     }
