@@ -16,6 +16,14 @@ def test_a_dropped_loan_comes_back_when_it_is_called_in(on_fake, kind):
     on_fake("loans_on_fake:called_in", kind)
 
 
+def test_calling_in_does_not_raise_for_want_of_descriptors(on_fake):
+    on_fake("loans_on_fake:called_in_without_descriptors")
+
+
+def test_only_a_library_that_keeps_addresses_stops_tensors_from_moving(on_fake, tmp_path):
+    on_fake("loans_on_fake:beside_other_libraries", str(tmp_path))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("allocator", "outcome"),

@@ -16,6 +16,11 @@ def test_the_drop_in_gives_a_message_that_it_counts(on_fake):
     on_fake("readers_on_fake:drop_in_agrees")
 
 
+@pytest.mark.real_kernel
+def test_a_reader_without_address_space_does_not_take_the_sender_for_dead(on_fake):
+    on_fake("readers_on_fake:fence_that_cannot_be_mapped", OPENBLAS_NUM_THREADS="1")
+
+
 def test_everything_works_again_after_a_reset(on_fake):
     on_fake("device_reset.py")
 

@@ -111,6 +111,16 @@ def test_the_fast_path_is_on_for_the_versions_that_the_tests_run_on():
     assert (torch_private.OFFSETS is not None) == versions.is_tested(torch)
 
 
+def test_the_trial_touches_nothing_past_the_fields_that_it_looks_for(monkeypatch):
+    from tensorhop._torch import private
+
+    tried, is_flag = [], private._is_resizable_flag
+    monkeypatch.setattr(
+        private, "_is_resizable_flag", lambda it, at: tried.append(at) or is_flag(it, at)
+    )
+    assert private._find_resizing().resizable == max(tried)
+
+
 def share_as_another_build():
     torch.__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0a0+5228986c39.nv25.06"
     import tensorhop

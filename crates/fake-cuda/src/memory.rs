@@ -214,6 +214,8 @@ extern "C" fn cuPointerGetAttributes(
         let region = s.memory.find(address);
         // The range of `cuMemMap` memory is its whole reservation.
         let reserved = s.memory.reservations.iter().find(|range| range.contains(&address));
+        // Nothing promises each of its pages an id of its own.
+        let first = reserved.and_then(|range| s.memory.find(range.start));
         (0..count as usize).try_for_each(|index| {
             let out = outs.at(index)?;
             let wide =
@@ -222,7 +224,7 @@ extern "C" fn cuPointerGetAttributes(
             match attributes.at(index)? {
                 1 => wide(&|r| if reserved.is_some() { 0 } else { r.context.id }), // CONTEXT
                 2 => int(|r| if matches!(r.kind, Kind::Host { .. }) { 1 } else { 2 }), // MEMORY_TYPE
-                7 => wide(&|r| r.id),                                                  // BUFFER_ID
+                7 => wide(&|r| first.unwrap_or(r).id),                                 // BUFFER_ID
                 8 => int(|_| 0),                                                       // IS_MANAGED
                 9 => int(|r| r.context.device), // DEVICE_ORDINAL
                 10 => int(|r| matches!(r.kind, Kind::Allocated { .. }).into()), // ..._IPC_CAPABLE

@@ -20,8 +20,11 @@ from .registry import CUPY_CAPTURES, TORCH_CAPTURES, Patch
 # These capture from native code, or, as PyCUDA does, work in contexts of their own, which only the
 # program's own threads can wait for.
 _UNSEEN = ("cuda.core", "jax", "onnxruntime", "paddle", "pycuda", "tensorflow", "tensorrt", "warp")
+# Of those, these keep no tensor's address: XLA updates its graphs whenever an argument has moved.
+_KEEP_NO_ADDRESS = ("jax", "pycuda", "tensorflow")
 _CAPTURE = "_tensorhop_capture"
-_has_unseen = False
+# The names of the loaded libraries whose captures cannot be seen.
+_unseen: set[str] = set()
 # No graph has captured an allocation with a higher `_native.pool_allocation_id`.
 _newest_captured = -math.inf
 
@@ -50,8 +53,10 @@ def _look_for_earlier_graphs() -> None:
 def may_have_used(address: int) -> bool:
     """Whether a graph may have captured the address of a torch tensor."""
     _look_for_earlier_graphs()
+    if not _unseen.issubset(_KEEP_NO_ADDRESS):
+        return True
     # A graph's own memory is from no pool, and gets its id only when the graph is launched.
-    return _has_unseen or (_native.pool_allocation_id(address) or 0) <= _newest_captured
+    return (_native.pool_allocation_id(address) or 0) <= _newest_captured
 
 
 def _beginning(original: Any) -> Any:
@@ -82,19 +87,18 @@ def _ending(original: Any) -> Any:
     return method
 
 
-def _note_unseen(_module: object) -> None:
-    global _has_unseen
-    _has_unseen = True
+def _note_unseen(name: str, _module: object = None) -> None:
+    _unseen.add(name)
     _native.set_all_captures_announced(False)
 
 
-def _announce(patch: Patch, module: object) -> None:
+def _announce(patch: Patch, _module: object) -> None:
     """A version with other classes must still import, and is one whose captures cannot be seen."""
     paths = filter(patch.original, patch.changes)
     with contextlib.suppress(TypeError):  # A native class refuses.
         if patch.wrap({path: _beginning if "begin" in path else _ending for path in paths}):
-            return _native.set_all_captures_announced(not _has_unseen)
-    _note_unseen(module)
+            return _native.set_all_captures_announced(not _unseen)
+    _note_unseen(patch.name)
 
 
 def _is_half_imported(name: str) -> bool:
@@ -106,7 +110,7 @@ def _is_half_imported(name: str) -> bool:
 # the thread that began it may not exist in this process, after a fork.
 for _name in _UNSEEN:
     if sys.modules.get(_name) is None:
-        _imports.when_imported(_name, _note_unseen)
+        _imports.when_imported(_name, functools.partial(_note_unseen, _name))
     else:
         _note_unseen(_name)
 if _is_half_imported("cupy"):

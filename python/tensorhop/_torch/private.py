@@ -94,21 +94,24 @@ def _find_resizing() -> Resizing | None:
     foreign = torch.frombuffer(memory, dtype=torch.uint8, count=8)
     first, second, fixed = (it.untyped_storage() for it in (_owned(8, 0), _owned(9, 0), foreign))
     in_object = _find(id(first), 4, first._cdata)
-    flags = [at for at in range(_SIZE, _SEARCHED) if _is_resizable_flag(first, at)]
+    # Each search stops at its find. Further on lie pointers, and perhaps the end of the object.
+    flag = next((at for at in range(_SIZE, _SEARCHED) if _is_resizable_flag(first, at)), None)
+    if in_object is None or flag is None:
+        return None
     # The allocator is the first other word that owned storages share and a foreign one lacks.
-    allocators = [
+    allocators = (
         at
         for at in range(_SIZE, _SEARCHED, _WORD)
         if _word(first._cdata + at) == _word(second._cdata + at) != _word(fixed._cdata + at) == 0
-        and not any(at <= flag < at + _WORD for flag in flags)
-    ]
-    if in_object is None or len(flags) != 1 or not allocators:
+        and not at <= flag < at + _WORD
+    )
+    if (allocator := next(allocators, None)) is None:
         return None
-    ctypes.memmove(fixed._cdata + allocators[0], first._cdata + allocators[0], _WORD)
-    ctypes.memmove(fixed._cdata + flags[0], first._cdata + flags[0], 1)
+    ctypes.memmove(fixed._cdata + allocator, first._cdata + allocator, _WORD)
+    ctypes.memmove(fixed._cdata + flag, first._cdata + flag, 1)
     torch.add(_owned(64, 1), 1, out=foreign.resize_(0))
     has_grown = foreign.tolist() == [2] * 64 and memory == b"\1" * 64
-    return Resizing(in_object, flags[0], allocators[0]) if has_grown else None
+    return Resizing(in_object, flag, allocator) if has_grown else None
 
 
 def _measure(resizing: Resizing) -> Offsets | None:

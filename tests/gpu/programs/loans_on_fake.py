@@ -1,9 +1,13 @@
 """The programs of test_loans.py that run on the fake driver."""
 
 import multiprocessing
+import importlib
 import os
+import resource
 import signal
+import sys
 import weakref
+from pathlib import Path
 
 import tensorhop
 from support import DEADLINE, finish, kill, wait_until
@@ -103,3 +107,36 @@ def called_in(kind):
         assert is_lent() is None, f"bucket {number} is still lent"
     link.send(None)
     finish(borrower)
+
+
+def drop_and_stay(inbox, link):
+    inbox.get(timeout=DEADLINE)
+    link.send(None)
+    link.recv()
+
+
+def called_in_without_descriptors():
+    inbox, (link, theirs) = tensorhop.Queue(), multiprocessing.Pipe()
+    borrower = spawn(drop_and_stay, inbox, theirs)
+    inbox.put(tensorhop.share(device_array(0, MIB)))
+    link.recv()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    _native.call_in_loans()
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert "comes back only later" in str(tensorhop.stats().errors)
+    link.send(None)
+    finish(borrower)
+
+
+def beside_other_libraries(folder):
+    import torch  # noqa: F401
+    from tensorhop._patch import captures
+
+    array = device_array(0, MIB)
+    sys.path.insert(0, folder)
+    for name, keeps_addresses in ("jax", False), ("tensorflow", False), ("warp", True):
+        Path(folder, f"{name}.py").touch()
+        importlib.invalidate_caches()
+        importlib.import_module(name)
+        assert captures.may_have_used(address(array).value) == keeps_addresses

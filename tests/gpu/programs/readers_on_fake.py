@@ -1,7 +1,12 @@
 """The programs of test_values.py that run on the fake driver."""
 
+import contextlib
+import multiprocessing
+import os
 import queue
+import resource
 import threading
+import time
 from ctypes import c_size_t
 
 import tensorhop
@@ -9,7 +14,7 @@ import tensorhop.multiprocessing as mp
 import tensorhop.multiprocessing.connection
 from support import DEADLINE, finish, wait_until
 from support.fake_cuda import address, call, calls, device_array, driver, on, spawn, values
-from support.heap_probes import MIB, raises
+from support.heap_probes import KIB, MIB, raises, started, status
 
 
 def can_write(array):
@@ -88,3 +93,42 @@ def drop_in_agrees():
     assert values(standard.get_nowait())[-1] == 1
     with raises(queue.Empty):
         standard.get_nowait()
+
+
+def send_behind_a_pause(outbox, link):
+    array = device_array(0, MIB, 7)
+    with on(0):
+        call("fakeStreamPause", None)
+        outbox.put(array)
+        link.recv()
+        call("fakeStreamResume", None)
+
+
+def poll_without_address_space(inbox, has_failed):
+    limit = int(status("VmSize")) * KIB + MIB
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    with raises(MemoryError):
+        inbox.get_nowait()
+    os.write(has_failed, b"!")
+    with raises(queue.Empty):
+        while True:
+            with contextlib.suppress(MemoryError):
+                inbox.get_nowait()
+
+
+def fence_that_cannot_be_mapped():
+    """Each reader's limit is lifted at some point of a `get`, which may be after its first look."""
+    inbox, (link, theirs) = tensorhop.Queue(), multiprocessing.Pipe()
+    sender = spawn(send_behind_a_pause, inbox, theirs)
+    wait_until(inbox.qsize)
+    for _ in range(40):
+        awaited, has_failed = os.pipe()
+        reader = started(poll_without_address_space, inbox, has_failed)
+        os.close(has_failed)
+        assert os.read(awaited, 1)
+        time.sleep(0.002)
+        resource.prlimit(reader.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        finish(reader)
+    link.send(None)
+    assert values(inbox.get(timeout=DEADLINE))[-1] == 7
+    finish(sender)

@@ -115,13 +115,15 @@ impl Drop for User {
     }
 }
 
-/// Names an allocation. An address would not do: allocators reuse them.
+/// Names an allocation. An address alone would not do: allocators reuse them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Key {
     heap: u64,
     lender: u32,
     buffer_id: u64,
-    /// Loans that start in the same page may end in different ones.
+    /// The lender's addresses. Loans that start in the same page may end in different ones, and the
+    /// driver does not promise each page of a reserved range an id of its own.
+    start: u64,
     size: u64,
     /// This process's, so that nothing is used again that a reset has closed.
     context_id: u64,
@@ -266,7 +268,8 @@ pub(crate) fn open(loan: Hold, deadline: &Deadline<'_>) -> Result<Lease> {
         return Ok(Lease::new(loan, Arc::new(()), space, (address, len)));
     }
     let (buffer_id, size) = (body.buffer_id.get(), body.allocation_size.get());
-    let key = Key { heap: heap.id(), lender, buffer_id, size, context_id };
+    let start = body.address.get().wrapping_sub(offset);
+    let key = Key { heap: heap.id(), lender, buffer_id, start, size, context_id };
     let known = sys::lock(MAPPINGS.get()).get(&key);
     let borrowed = match known {
         Some(borrowed) => borrowed,

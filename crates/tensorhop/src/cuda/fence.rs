@@ -21,7 +21,7 @@ use super::stream::Stream;
 use super::trigger::Trigger;
 use super::{Keepalive, capture, idle};
 use crate::deadline::Deadline;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::heap::kind::Kind;
 use crate::heap::tables::Tables;
 use crate::heap::{Heap, Hold, registry};
@@ -56,9 +56,12 @@ impl Fence {
     }
 
     /// Whether its stream has yet to reach it. A damaged fence is not waited for.
-    pub(crate) fn is_pending(&self, tables: &Tables) -> bool {
-        // The driver puts a barrier before the write, so this acquires the stream's earlier work.
-        tables.at::<U64>(self.word).is_ok_and(|word| word.0.load(Acquire) < self.value)
+    pub(crate) fn is_pending(&self, tables: &Tables) -> Result<bool> {
+        match tables.at::<U64>(self.word) {
+            Err(Error::Corrupt(_)) => Ok(false),
+            // The driver puts a barrier before the write, so this acquires the stream's earlier work.
+            word => Ok(word?.0.load(Acquire) < self.value),
+        }
     }
 }
 
@@ -213,7 +216,8 @@ pub(crate) fn keep_until(heap: &Arc<Heap>, fences: Vec<Fence>, kept: Keepalive) 
 pub(super) fn collect(in_background: bool) -> bool {
     let is_mine = |pending: &Pending| !(in_background && pending.is_foreign);
     let is_done = |pending: &Pending| {
-        is_mine(pending) && !pending.fences.iter().any(|fence| fence.is_pending(&pending.heap))
+        let has_landed = |fence: &Fence| matches!(fence.is_pending(&pending.heap), Ok(false));
+        is_mine(pending) && pending.fences.iter().all(has_landed)
     };
     let mut done = Vec::new();
     let mut fences = sys::lock(FENCES.get());

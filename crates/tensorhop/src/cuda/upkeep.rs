@@ -11,6 +11,7 @@ use super::{
 };
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
+use crate::report::OrReport;
 use crate::sys::janitor::Chore;
 
 static ACTIVE: AtomicBool = AtomicBool::new(false);
@@ -98,8 +99,9 @@ pub fn call_in_loans(deadline: &Deadline<'_>) -> Result<()> {
     }
     CHORE.request();
     match release::call_in_loans(deadline) {
-        // The janitor gets them later.
-        Err(Error::Stalled) => Ok(()),
-        other => other,
-    }
+        Err(Error::Interrupted) => return Err(Error::Interrupted),
+        // The caller may be `torch.cuda.empty_cache`, which needs nothing that could be lacking here.
+        other => other.or_report("lent CUDA memory comes back only later"),
+    };
+    Ok(())
 }

@@ -155,7 +155,7 @@ fn reopen(heap: Option<&Arc<Heap>>, tail: &[u8], deadline: &Deadline<'_>) -> Res
         && let Some(_page) = heap.hold_by_id(BlockId(origin.fence_page), deadline)?
     {
         let fences = Parsed::new(manifest)?.fences;
-        let pending = || fences.iter().copied().find(|fence| fence.is_pending(heap));
+        let pending = || fences::first_pending(heap, fences.iter().copied().map(Ok));
         if !fences::await_fences(heap, pending, deadline)? {
             return Err(Error::Empty);
         }

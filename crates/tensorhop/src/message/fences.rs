@@ -23,6 +23,20 @@ pub(crate) fn check_fences(tables: &Tables, fences: &[Fence]) -> Result<()> {
     Ok(())
 }
 
+/// The first of `fences` that its stream has yet to reach.
+pub(crate) fn first_pending(
+    tables: &Tables,
+    fences: impl Iterator<Item = Result<Fence>>,
+) -> Result<Option<Fence>> {
+    for fence in fences {
+        let fence = fence?;
+        if fence.is_pending(tables)? {
+            return Ok(Some(fence));
+        }
+    }
+    Ok(None)
+}
+
 /// Why a wait for a fence ended.
 #[derive(PartialEq)]
 pub(crate) enum Waited {
@@ -40,15 +54,14 @@ pub(crate) fn await_fence(
     deadline: &Deadline<'_>,
 ) -> Result<Waited> {
     const SPIN: Duration = Duration::from_micros(400);
-    let has_landed = || !fence.is_pending(heap);
     if began.elapsed() < SPIN && deadline.slice().is_some() {
         deadline.pause(|| {
-            while !has_landed() && began.elapsed() < SPIN {
+            while matches!(fence.is_pending(heap), Ok(true)) && began.elapsed() < SPIN {
                 std::hint::spin_loop();
             }
         })?;
     }
-    Ok(if has_landed() {
+    Ok(if !fence.is_pending(heap)? {
         Waited::Progress
     } else if !heap.is_alive(fence.sender) {
         Waited::SenderDied
@@ -62,11 +75,11 @@ pub(crate) fn await_fence(
 /// Waits until no fence is `pending`, or one never will land. False on timeout.
 pub(crate) fn await_fences(
     heap: &Heap,
-    pending: impl Fn() -> Option<Fence>,
+    pending: impl Fn() -> Result<Option<Fence>>,
     deadline: &Deadline<'_>,
 ) -> Result<bool> {
     let mut began = None;
-    while let Some(fence) = pending() {
+    while let Some(fence) = pending()? {
         match await_fence(heap, fence, *began.get_or_insert_with(Instant::now), deadline)? {
             Waited::Progress => {}
             Waited::SenderDied => break,

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 
 use super::body::{Reader, malformed};
 use super::bridge;
-use super::fences::{await_fences, check_fences};
+use super::fences::{await_fences, check_fences, first_pending};
 use super::header::{Header, MESSAGE, MessageView};
 use super::manifest::{Counts, Parsed, Part};
 use crate::cuda::device::Gpu;
@@ -186,14 +186,19 @@ pub(crate) fn nowhere(uuid: Option<[u8; 16]>) -> Result<Arc<Memory>> {
 
 /// A fence of the message that its sender's stream has not reached. Damage is left for `open` to
 /// report, since a message that can never be taken would block its queue.
-pub(crate) fn pending_fence(heap: &Heap, message: u32) -> Option<Fence> {
-    if heap.block(message).ok()?.view::<MessageView>().fences.get() == 0 {
-        return None;
-    }
+pub(crate) fn pending_fence(heap: &Heap, message: u32) -> Result<Option<Fence>> {
     let at = |index: u32| size_of::<Counts>() as u64 + u64::from(index) * size_of::<Fence>() as u64;
-    (0..peek::<Counts>(heap, message, 0).ok()?.fences)
-        .map_while(|index| peek::<Fence>(heap, message, at(index)).ok())
-        .find(|fence| fence.is_pending(heap))
+    let look = || {
+        if heap.block(message)?.view::<MessageView>().fences.get() == 0 {
+            return Ok(None);
+        }
+        let count = peek::<Counts>(heap, message, 0)?.fences;
+        first_pending(heap, (0..count).map(|index| peek(heap, message, at(index))))
+    };
+    match look() {
+        Err(Error::Corrupt(_)) => Ok(None),
+        other => other,
+    }
 }
 
 /// [`Delivery::await_streams`] for a message that the caller keeps.

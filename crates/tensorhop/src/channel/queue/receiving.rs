@@ -162,7 +162,7 @@ impl Queue {
             let Some(record) = txn.first()? else { return self.check_running().map(|()| None) };
             let header = Header::read(record);
             if header.has_fences
-                && let Some(fence) = open::pending_fence(self.channel.heap(), record.block.get())
+                && let Some(fence) = open::pending_fence(self.channel.heap(), record.block.get())?
                 && fence.sender != taking.dead_sender
             {
                 return Ok(Some(Found::Unready(fence)));
