@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import struct
+import time
 import uuid
 from pathlib import Path
 from typing import Any
