@@ -109,7 +109,7 @@ impl Service {
     /// Waits until at most `most` do, or the service is shut down.
     fn _await_backlog(this: &Bound<'_, Self>, most: u32) -> PyResult<()> {
         let inner = Channel::opened(this.as_super())?;
-        Call::new(this.py()).run(|deadline| kind!(inner, Service).await_backlog(most, deadline))
+        Call::new(this.py()).run(|deadline| kind!(inner, Service).await_at_most(most, deadline))
     }
 
     fn _maxsize(this: &Bound<'_, Self>) -> PyResult<u32> {

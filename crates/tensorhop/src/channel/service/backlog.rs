@@ -38,7 +38,7 @@ pub(super) enum Taken {
 
 /// A process's access to the waiting calls, which a handle, its calls and its servers share. It does
 /// not keep the service's name, which ends with the handle.
-pub(super) struct Backlog {
+pub struct Backlog {
     pub(super) channel: Channel,
     pub(super) reply_waiter: Waiter,
     /// This process's serial, and above it the number of its slot as a caller, plus 1.
@@ -81,16 +81,18 @@ impl Backlog {
         self.channel.settings().is_shut_down.get() != 0
     }
 
-    pub(super) fn waiting(&self) -> u32 {
+    /// How many calls wait for a server.
+    pub fn waiting(&self) -> u32 {
         self.channel.state().messages.len.get()
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    /// Whether that is its `maxsize`.
+    pub fn is_full(&self) -> bool {
         (1..=self.waiting()).contains(&self.channel.maxsize())
     }
 
     /// How many are serving now.
-    pub(super) fn servers(&self) -> usize {
+    pub fn servers(&self) -> usize {
         let (heap, mut liveness) = (self.heap(), Liveness::default());
         let slots = self.state().roster.servers.taken(heap);
         slots.filter(|slot| liveness.of(heap, slot.member.get())).count()
@@ -116,8 +118,8 @@ impl Backlog {
         }
     }
 
-    /// Waits until there is room for a call.
-    pub(super) fn await_room(&self, deadline: &Deadline<'_>) -> Result<()> {
+    /// Waits until there is room for a call. Do this before making one, to copy nothing in vain.
+    pub fn await_room(&self, deadline: &Deadline<'_>) -> Result<()> {
         let has_room = || {
             if self.is_shut_down() {
                 return Err(Error::ShutDown);
@@ -131,8 +133,8 @@ impl Backlog {
         self.channel.wait(Awaiting::Room, deadline, has_room)?.ok_or_else(full)
     }
 
-    /// Waits until at most `most` calls wait, or the service is shut down.
-    pub(super) fn await_at_most(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
+    /// Waits until at most `most` calls wait, the service is shut down, or the time is up.
+    pub fn await_at_most(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
         let is_short = || {
             if self.waiting() > most {
                 self.prune_if_due(true, Wait::BARELY);
@@ -287,8 +289,8 @@ impl Backlog {
         }
     }
 
-    /// Refuses new calls. With `discard`, it also ends those that wait.
-    pub(super) fn shut_down(&self, discard: bool, deadline: &Deadline<'_>) -> Result<()> {
+    /// Refuses new calls, for every process. With `discard`, it also ends those that wait.
+    pub fn shut_down(&self, discard: bool, deadline: &Deadline<'_>) -> Result<()> {
         let (mut txn, state) =
             (self.channel.begin(Side::Removing, deadline)?, self.channel.state());
         txn.set(&self.channel.settings().is_shut_down, 1);

@@ -1,6 +1,7 @@
 //! A process's handle on a service whose messages are in any form.
 #![allow(unsafe_code)]
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -66,32 +67,15 @@ impl ChannelType for Service {
     }
 }
 
+impl Deref for Service {
+    type Target = Backlog;
+
+    fn deref(&self) -> &Backlog {
+        &self.backlog
+    }
+}
+
 impl Service {
-    /// How many are serving now.
-    pub fn servers(&self) -> usize {
-        self.backlog.servers()
-    }
-
-    /// How many calls wait for a server.
-    pub fn waiting(&self) -> u32 {
-        self.backlog.waiting()
-    }
-
-    /// Whether that is its `maxsize`.
-    pub fn is_full(&self) -> bool {
-        self.backlog.is_full()
-    }
-
-    /// Waits until there is room for a call. Do this before [`begin`](Self::begin), to copy nothing in vain.
-    pub fn await_room(&self, deadline: &Deadline<'_>) -> Result<()> {
-        self.backlog.await_room(deadline)
-    }
-
-    /// Waits until at most `most` calls wait for a server, the service is shut down, or the time is up.
-    pub fn await_backlog(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
-        self.backlog.await_at_most(most, deadline)
-    }
-
     /// Makes a call. If a `tracker` is to follow it, add it to that.
     ///
     /// # Safety
@@ -116,10 +100,5 @@ impl Service {
     /// Starts serving.
     pub fn server(&self) -> Result<Server> {
         Server::new(&self.backlog)
-    }
-
-    /// Refuses new calls, for every process. With `discard`, it also ends those that wait.
-    pub fn shut_down(&self, discard: bool, deadline: &Deadline<'_>) -> Result<()> {
-        self.backlog.shut_down(discard, deadline)
     }
 }
