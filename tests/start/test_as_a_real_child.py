@@ -159,3 +159,26 @@ def test_a_library_that_only_the_target_imports(script, tmp_path):
     assert start() == 1
     """
     script(main, "def has_numpy(): return 'numpy' in sys.modules")
+
+
+def test_the_first_child_leaves_as_its_warm_siblings_do(script, tmp_path):
+    top = """
+    import numpy
+
+    def stay(pipe, name):
+        pipe.recv()
+        numpy.kept = open(name, "w")
+        numpy.kept.write("flushed")
+        print("printed")
+        sys.exit(3)
+    """
+    main = f"""
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    (first := context.Process(target=stay, args=(there, "{tmp_path}/out"))).start()
+    assert ask(int)[0]
+    here.send(None)
+    first.join()
+    assert (first.exitcode, open("{tmp_path}/out").read()) == (3, "flushed")
+    """
+    assert script(main, top, env={"PYTHONUNBUFFERED": ""}) == "printed\n"

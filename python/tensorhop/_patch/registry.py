@@ -225,8 +225,8 @@ PREPARATION = Patch(
     "multiprocessing.spawn",
     where="_start/learner.py",
     why="A first child notes its imports as it prepares, and a warm one has prepared already.",
-    replaces=["prepare(data)"],
-    reads=["_main(fd, parent_sentinel)", "get_preparation_data(name)", "get_command_line(...)"],
+    replaces=["prepare(data)", "_main(fd, parent_sentinel)"],
+    reads=["get_preparation_data(name)", "get_command_line(...)"],
 )
 IMPORTS = Patch(
     "imports",

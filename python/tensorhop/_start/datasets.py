@@ -6,16 +6,23 @@ for each worker, so they are left out of the common pickle, as large buffers are
 
 import contextlib
 import gc
+import mmap
+import os
 import pickle
 import sys
 import weakref
 from collections.abc import Iterator
+from multiprocessing import reduction
 from typing import Any
 
-from .. import _frameworks, _native
+from .. import _frameworks, _libc, _native
 from .._patch.registry import WORKER_LOOP
 from .._pickle import by_value, pickler, tickets
 
+# Where a child's `Popen` has the pickle, until the child has its descriptor.
+KEPT_FOR_CHILD = "_tensorhop_dataset"
+# Each is a frame of 64 KiB, or one larger object.
+_FEW_PIECES = 16
 # These go in one pickle, since the functions are often methods of the dataset.
 _COMMON = (("dataset", "dataset_holder"), ("collate_fn",), ("init_fn",))
 _OTHERS = (("data_queue",), ("worker_id",), ("num_workers",))
@@ -37,6 +44,23 @@ class _Common(tickets.TicketOutput):
         # What each worker's own pickle must bring, in the order of the gaps.
         self.left_out: list[Any] = []
         self.is_reusable = True
+        self.fd: int | None = None
+
+    def move_to_file(self) -> None:
+        """A long pickle then lies in memory once, and is not copied for each worker."""
+        if len(self) > _FEW_PIECES:
+            with contextlib.suppress(OSError):
+                self.fd = _libc.memfd_create("tensorhop-dataset")
+                with open(self.fd, "wb", closefd=False) as file:
+                    file.writelines(self)
+                self.clear()
+
+    def for_child(self) -> Any:
+        return list(self) or reduction.DupFd(self.fd or 0)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.fd is not None:
+            close(self.fd)
 
     def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
         reduced = super().reduce_tensor(adapter, obj)
@@ -60,12 +84,21 @@ class _Common(tickets.TicketOutput):
         return False
 
 
-def _arguments(own: list[Any], places: list[int], pieces: list[Any], left_out: list[Any]) -> Any:
+def _load(source: Any, left_out: list[Any]) -> Any:
+    if isinstance(source, list):
+        return pickler.load_pieces(source, left_out)
+    with open(source.detach(), "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with mapping:
+        return pickle.loads(mapping, buffers=left_out)
+
+
+def _arguments(own: list[Any], places: list[int], source: Any, left_out: list[Any]) -> Any:
     # The collector would go through the growing dataset again and again, and find nothing.
     is_collecting = gc.isenabled()
     gc.disable()
     try:
-        common = pickler.load_pieces(pieces, left_out)
+        common = _load(source, left_out)
     finally:
         if is_collecting:
             gc.enable()
@@ -99,11 +132,13 @@ def pickled_once(process: Any, popen: Any) -> Iterator[None]:
         common.dump([args[place] for place in places], by_value.for_child())
         # A lock, a queue or a descriptor in there has been given to this child alone.
         _epochs[epoch] = common if common.is_reusable and len(popen._fds) == passed else None
+        common.move_to_file()
     else:
         common = _epochs.pop(epoch, None) if args[at_id] == count - 1 else _epochs.get(epoch)
     if common is not None:
+        vars(popen)[KEPT_FOR_CHILD] = common
         own = [None if place in places else value for place, value in enumerate(args)]
-        fields = own, places, list(common), common.left_out
+        fields = own, places, common.for_child(), common.left_out
         process._args = _Reduced(lambda: (_arguments, fields))
     try:
         yield

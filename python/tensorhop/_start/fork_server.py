@@ -109,7 +109,7 @@ class _Os:
                 if pid:
                     family.lesson.write("learner", pid)
                 else:
-                    learner.learn(lesson)
+                    learner.learn(lesson, is_spawned=False)
                 return pid
             if family and (child := family.fork(order, launch_keeper)):
                 pid, link = child

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._patch.registry import PREPARATION
 from . import libraries, settings
+from .leaving import Leaving
 from .lesson import Lesson
 from .watch import Snapshot, Watch, globals_of, hide_frames
 
@@ -34,6 +35,8 @@ class _Learner(Watch):
     def __init__(self, lesson: Lesson) -> None:
         super().__init__()
         self.lesson, self.began = lesson, time.monotonic()
+        self.leaving: Leaving | None = None
+        self._identity = os.fstat(lesson.fd)
 
     def begin(self) -> None:
         # All that a template has too.
@@ -88,7 +91,21 @@ class _Learner(Watch):
         if not self.is_over:
             self.known.update({each: sys.modules[each] for each in loaded})
             self._remember()
+            # Whatever it registers from here on is run at exit, as in a warm child.
+            if self.leaving:
+                self.leaving.modules = {}
+            self.leaving = Leaving(dict(self.known))
         return module
+
+    def has_warm_siblings(self) -> bool:
+        """Whether a template has found all of this child's imports sound."""
+        with contextlib.suppress(OSError):
+            path = f"/proc/{self.lesson.owner}/fd/{self.lesson.fd}"
+            if os.path.samestat(os.stat(path), self._identity):
+                with open(path, "rb") as file:
+                    lesson = Lesson(file.fileno()).read()
+                return lesson.status == "warm" and lesson.limit is None
+        return False
 
 
 def loaded_since(before: dict[str, Any]) -> dict[str, Any]:
@@ -109,18 +126,28 @@ def is_shadowed(name: str) -> bool:
     return bool(file and not libraries.is_installed(file))
 
 
-def learn(fd: int) -> None:
+def learn(fd: int, is_spawned: bool = True) -> None:
     """Call this before the standard code prepares the child."""
     os.set_inheritable(fd, False)
-    lesson, standard = Lesson(fd).read(), spawn.prepare
+    learner = _Learner(Lesson(fd).read())
+    standard, standard_main = spawn.prepare, spawn._main
 
     def prepare(data: dict[str, Any]) -> None:
         PREPARATION.apply({"prepare": standard})
-        learner = _Learner(lesson)
         try:
-            learner.prepare(data, lesson.leads)
+            learner.prepare(data, learner.lesson.leads)
         finally:
             with contextlib.suppress(OSError):
                 learner.doubt("")
 
-    PREPARATION.apply({"prepare": prepare})
+    def main(*args: Any) -> int:
+        PREPARATION.apply({"_main": standard_main})
+        status: int = standard_main(*args)
+        # A loader waits for its slowest worker, so this one leaves as the others do.
+        if learner.leaving and learner.has_warm_siblings():
+            learner.leaving.plan(status)
+        elif learner.leaving:
+            learner.leaving.modules = {}
+        return status
+
+    PREPARATION.apply({"prepare": prepare, **({"_main": main} if is_spawned else {})})

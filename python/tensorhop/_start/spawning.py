@@ -14,7 +14,7 @@ from typing import Any
 from .. import _imports, _libc, _native
 from .._patch.registry import DRAWS, FORK_SERVER, IMPORTS, LAUNCH, PREPARATION
 from .._pickle import by_value
-from . import libraries, starter
+from . import datasets, libraries, starter
 from .starter import ORDER_FILE_NAME, Order
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -39,6 +39,7 @@ def of(process: Any) -> Iterator[None]:
         yield
     finally:
         _starting.process = None
+        getattr(process._popen, "__dict__", {}).pop(datasets.KEPT_FOR_CHILD, None)
 
 
 @functools.cache

@@ -11,6 +11,9 @@ import re
 import sys
 import types
 
+# torchvision looks for a package called `pytorch`, which a folder of tests would pass for.
+sys.path[:] = [folder for folder in sys.path if not folder.endswith("/tests")]
+
 import numpy.random
 import psutil
 import yaml

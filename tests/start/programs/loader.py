@@ -1,4 +1,5 @@
 import gc
+import glob
 import multiprocessing
 import os
 
@@ -16,6 +17,7 @@ class Records:
     def __init__(self, lock=None):
         self.marks, self.lock = torch.zeros(WORKERS).share_memory_(), lock
         self.large = np.arange(100_000.0)
+        self.names = [f"{number:020}" for number in range(60_000)]
         self.same = self.large
 
     def __getstate__(self):
@@ -33,6 +35,7 @@ class Records:
         # Each worker's copy is its own.
         self.large[-1] += 1
         assert self.same[-1] == 100_000 and self.unpickled_by == os.getpid()
+        assert int(self.names[-1]) == 59_999
         return gc.get_freeze_count() > 1000, FIRST_SEED
 
     def collate(self, samples):
@@ -52,5 +55,6 @@ if __name__ == "__main__":
     records = Records()
     assert [epoch(records), epoch(records)] == [(WORKERS - 1, 1), (WORKERS, 1)]
     assert records.marks.tolist() == [2] * WORKERS
+    assert not any("dataset" in os.path.realpath(fd) for fd in glob.glob("/proc/self/fd/*"))
     # A lock is passed to each worker anew.
     assert epoch(Records(multiprocessing.get_context("spawn").Lock())) == (WORKERS, WORKERS)
