@@ -110,7 +110,10 @@ class _Learner(Watch):
 
 def loaded_since(before: dict[str, Any]) -> dict[str, Any]:
     """The new entries of `sys.modules`, and the replaced ones: transformers replaces itself."""
-    return {name: it for name, it in sys.modules.items() if before.get(name, before) is not it}
+    modules = {name: it for name, it in sys.modules.items() if before.get(name, before) is not it}
+    # Each child has its own. `libraries.py` repeats what `multiprocess` does to it.
+    modules.pop("__mp_main__", None)
+    return modules
 
 
 def is_shadowed(name: str) -> bool:

@@ -105,6 +105,7 @@ def _renew_session(hub: Any) -> None:
 def _renew_process(process: Any) -> None:
     """`multiprocess` is a copy of `multiprocessing`, which `datasets` uses."""
     process.current_process().authkey = os.urandom(32)
+    sys.modules["__mp_main__"] = sys.modules["__main__"]
 
 
 def _renew_link_ids(style: Any) -> None:

@@ -96,7 +96,7 @@ def _receive(link: socket.socket, lesson: Lesson, template: int) -> tuple[socket
         raise OSError("descriptors were lost")
 
     def move(fd: int) -> int:
-        moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1)
+        moved: int = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1)
         os.close(fd)
         return moved
 
