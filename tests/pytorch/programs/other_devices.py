@@ -51,14 +51,17 @@ def send(device):
                 tensorhop.empty(1, torch.float32, wanted)
 
 
-def _tell_parent(queue):
-    queue.put(os.getppid())
+IMPORTED_BY = os.getpid()
+
+
+def _tell_importer(queue):
+    queue.put(IMPORTED_BY)
 
 
 def auto(module, how):
     def is_forked():
         queue = tensorhop.Queue()
-        child = tensorhop.get_context("auto").Process(target=_tell_parent, args=(queue,))
+        child = tensorhop.get_context("auto").Process(target=_tell_importer, args=(queue,))
         child.start()
         finish(child)
         return queue.get() == multiprocessing.current_process().pid
