@@ -31,6 +31,10 @@ def builder(framework: int) -> Any:
     return _frameworks.for_number(framework).builder
 
 
+def usual_entries(subject: type | None) -> Any:
+    return _imports.loaded("_patch.own_pickling").usual_entries(subject)
+
+
 def dumps(obj: object, policy: _native.SendPolicy) -> Any:
     return _imports.loaded("_pickle.pickler").dumps(obj, policy)
 

@@ -112,9 +112,17 @@ def has_own_reducer(cls: type) -> bool:
     return reducer is not None and module != "torch.multiprocessing.reductions"
 
 
+def is_left_to_the_program(adapter: Adapter, obj: object, policy: SendPolicy) -> bool:
+    """Whether the program has a reducer for `obj`, or has turned PyTorch's sharing off."""
+    if has_own_reducer(type(obj)):
+        return True
+    stands_in = adapter.NUMBER == TORCH and policy.replaces_torch_reducers
+    return stands_in and not _imports.loaded("_patch.own_pickling").torch_would_share(type(obj))
+
+
 def reduce(adapter: Adapter, obj: object, sending: Sending, plain: Callable[[Any], Any]) -> Any:
     """The pickle reduction of a framework's object. `plain` gives that of a plain tensor."""
-    if has_own_reducer(type(obj)):
+    if is_left_to_the_program(adapter, obj, sending.policy):
         return NotImplemented
     reduced = adapter.take_apart(obj, sending)
     return plain(obj) if reduced is None else reduced

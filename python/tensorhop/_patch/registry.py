@@ -172,8 +172,8 @@ TICKETS = Patch(
     "multiprocessing.reduction",
     where="_pickle/tickets.py",
     why="Shared tensors stay shared in standard pipes and queues, and in a child's arguments. This "
-    "outranks PyTorch's reducers, which would move them away.",
-    adds=["ForkingPickler.reducer_override"],
+    "outranks PyTorch's reducers, which would move them away, but not the program's own.",
+    replaces=["ForkingPickler.dump(...)"],
     reads=["ForkingPickler._extra_reducers"],
 )
 EXECUTORS = Patch(

@@ -26,7 +26,10 @@ def for_messages(ctx: Any) -> ByValue:
 
 
 def for_tasks(ctx: Any) -> ByValue:
-    return ByValue(unnamed=True, interactive=for_messages(ctx).interactive)
+    """After `install`, a standard context has them too, but its program may count on the error."""
+    is_asked_for = any(cls.__module__.startswith("tensorhop.") for cls in type(ctx).__mro__)
+    interactive = for_messages(ctx).interactive
+    return ByValue(unnamed=True, interactive=interactive, only_pure=not is_asked_for)
 
 
 def for_child() -> ByValue:

@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import types
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -170,14 +171,14 @@ class _Referring(_Definition):
         return found
 
 
-def _gather(wanted: str) -> dict[str, _Definition | None]:
-    """That global, all that it needs, and those sent before that have objects in common with them.
+def _gather(pending: list[str], wanted: str | None) -> dict[str, _Definition | None]:
+    """Those globals, what they need, and those sent before that have objects in common with them.
 
-    Each is pickled alone.
+    Each is pickled alone. The `wanted` one must pickle.
     """
     found: dict[str, _Definition | None] = {}
     ready: dict[str, _Definition] = {}
-    pending, main = [wanted], _main()
+    main = _main()
     for name in _sent.keys() - main.keys():
         _sent.pop(name, None)
     while pending:
@@ -223,7 +224,21 @@ def _in_order(found: dict[str, _Definition]) -> list[str]:
 def reduce(obj: Any, defined: set[str]) -> tuple[Any, ...]:
     """For a function or class of `__main__`. The message has the `defined` globals already."""
     wanted = obj.__qualname__.partition(".")[0]
-    found = {} if wanted in defined else _gather(wanted)
+    return _define, (_pickles([wanted], wanted, defined), obj.__qualname__)
+
+
+class Globals:
+    """Pickled, this sets some globals of `__main__` in the receiver."""
+
+    def __init__(self, names: Iterable[str], defined: set[str]) -> None:
+        self.pickles = _pickles(names, None, defined)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _define, (self.pickles, None)
+
+
+def _pickles(names: Iterable[str], wanted: str | None, defined: set[str]) -> dict[str, _Pickled]:
+    found = _gather([name for name in names if name not in defined], wanted)
     defined.update(found)
     pickles: dict[str, _Pickled] = {name: (b"", []) for name, it in found.items() if it is None}
     sendable = {name: it for name, it in found.items() if it is not None}
@@ -237,14 +252,14 @@ def reduce(obj: Any, defined: set[str]) -> tuple[Any, ...]:
         }
         owners[name] = definition = _Referring(_main()[name], owned) if owned else definition
         pickles[name] = definition.file.getvalue(), definition.refers_into
-    return _define, (pickles, obj.__qualname__)
+    return pickles
 
 
-def _define(pickles: dict[str, _Pickled], qualname: str) -> Any:
+def _define(pickles: dict[str, _Pickled], qualname: str | None) -> Any:
     _arriving.pickles = dict(pickles)
     for name in pickles:
         _set(name)
-    return _look_up(qualname)
+    return qualname and _look_up(qualname)
 
 
 class _Unpickler(pickle.Unpickler):

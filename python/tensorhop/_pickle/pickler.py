@@ -7,6 +7,7 @@ import copyreg
 import functools
 import io
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Iterable
@@ -15,7 +16,8 @@ from typing import Any
 
 from .. import _frameworks, _imports, _native
 from .._native import ByValue, InspectLevel, SendPolicy
-from . import by_value
+from .._patch import own_pickling
+from . import by_value, purity
 
 # A pickler passes an object of this size to `write` as it is, apart from its frames.
 UNFRAMED_BYTES = 64 << 10
@@ -25,11 +27,31 @@ _LEAST_BUFFER = 4 << 10
 _GAP = pickle.PickleBuffer(bytearray())
 # What multiprocessing can send beyond pickle: connections, sockets, CUDA events.
 _REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_PICKLERS_OWN = vars(ForkingPickler)
 _FUNCTIONS = types.FunctionType, by_value.CachedFunction
+
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
+# Their pickling writes to no buffer that another object has handed over.
+_HARMLESS = {"numpy", "pandas", "pyarrow", "scipy", "tensorhop", "torch", *sys.stdlib_module_names}
 
 # The classes that have travelled by value, and whether each was defined in this process. Any
 # message may carry one, so that a worker can return what it was sent.
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
+
+def _is_harmless(code: object) -> bool:
+    return str(getattr(code, "__module__", None)).partition(".")[0] in _HARMLESS
+
+
+@functools.lru_cache(4096)
+def _runs_own_code(cls: type) -> bool:
+    """Whether pickling an instance runs code of the program's, which may refill a buffer."""
+    owners = (base for base in cls.__mro__ if not vars(base).keys().isdisjoint(_PICKLING))
+    return not all(map(_is_harmless, owners))
+
+
+def _unless_ordinary(cls: type) -> object:
+    return _frameworks.for_type(cls) or _runs_own_code(cls) or None
 
 
 class Output(_frameworks.Sending, list[Any]):
@@ -41,6 +63,8 @@ class Output(_frameworks.Sending, list[Any]):
     write = list.append
     # Whether the native filter may put a private NumPy array in the pickle, without asking.
     inlines_arrays = False
+    # How many pieces `settle` has seen.
+    settled = 0
 
     def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
         """The reduction of a framework's object, or `NotImplemented` for the usual one."""
@@ -49,11 +73,24 @@ class Output(_frameworks.Sending, list[Any]):
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Copy the buffers so far. They are read at the end, and code is about to run that may
+        write to them."""
+        for index in range(self.settled, len(self)):
+            if type(piece := self[index]) is pickle.PickleBuffer:
+                self[index] = pickle.PickleBuffer(bytearray(piece.raw()))
+            elif type(piece) is not bytes:
+                self[index] = bytes(piece)
+        self.settled = len(self)
+
     def dump(self, obj: object, wanted: ByValue) -> None:
         pickler = _Pickler(self, 5, True, self.is_in_band)
         pickler.output = self
         if wanted:
             pickler.wanted, pickler.inspect_level = wanted, InspectLevel.CODE
+        if "reducer_override" in _PICKLERS_OWN:
+            pickler.own_override = ForkingPickler(io.BytesIO()).reducer_override
+            pickler.inspect_level = InspectLevel.EVERYTHING
         pickler.dump(obj)
 
 
@@ -64,18 +101,29 @@ class _Pickler(pickle.Pickler):
     cloud: Any = None
     # The globals of `__main__` that this pickle has defined so far.
     defined: set[str] | None = None
+    # The one that the program has set on `ForkingPickler`.
+    own_override: Any = None
 
     # It calls `reduce`, but not for what is sure to be ordinary.
     reducer_override: Any = _native.ReducerFilter(
-        _frameworks.for_type, (_REDUCERS, copyreg.dispatch_table), _FUNCTIONS
+        _unless_ordinary, (_REDUCERS, copyreg.dispatch_table), _FUNCTIONS
     )
 
     def reduce(self, obj: Any) -> Any:
+        cls = type(obj)
+        reducer = _REDUCERS.get(cls) or copyreg.dispatch_table.get(cls)
+        runs_own_code = not _is_harmless(reducer) if reducer else _runs_own_code(cls)
+        if runs_own_code or self.own_override:
+            self.output.settle()
+        if self.own_override and (reduced := self.own_override(obj)) is not NotImplemented:
+            return reduced
         if adapter := _frameworks.for_object(obj):
             reduced = self.output.reduce_tensor(adapter, obj)
             if reduced is not NotImplemented:
                 return reduced
-        if reducer := _REDUCERS.get(cls := type(obj)):
+        if reducer := _REDUCERS.get(cls):
+            if self.wanted.only_pure and cls in (functools.partial, types.MethodType):
+                purity.check(obj)
             return reducer(obj)
         if cls in _FUNCTIONS or issubclass(cls, type):
             return self._reduce_code(obj)
@@ -88,7 +136,7 @@ class _Pickler(pickle.Pickler):
         if type(obj) in copyreg.dispatch_table or not hasattr(obj, "__qualname__"):
             return NotImplemented
         if self.wanted.interactive and by_value.is_named_in_main(obj):
-            self.defined = self.defined or set()
+            self.defined = set() if self.defined is None else self.defined
             return _imports.load("_pickle.notebooks").reduce(obj, self.defined)
         has_travelled = _is_original and isinstance(obj, type) and obj in _is_original
         if has_travelled or ((self.wanted.unnamed or self.cloud) and by_value.is_unnamed(obj)):
@@ -101,10 +149,16 @@ class _Pickler(pickle.Pickler):
     def _reduce_by_value(self, obj: Any) -> Any:
         if type(obj) is by_value.CachedFunction:
             return by_value.reduce_cached(obj)
+        if self.wanted.only_pure:
+            purity.check(obj)
         self.cloud = self.cloud or _imports.load("_pickle.notebooks").lend_reducers()
         self.inspect_level = InspectLevel.EVERYTHING
+        if not isinstance(obj, type):
+            if self.wanted.interactive and self.defined is None:
+                self.defined = set()
+            return _imports.load("_pickle.namespaces").reduce(obj, self.cloud, self.defined)
         reduced = self.cloud.reducer_override(obj)
-        if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
+        if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         _note_travel(obj, True)
         return *reduced[:5], functools.partial(_fill_class, reduced[5])
@@ -131,9 +185,25 @@ class _MessageOutput(Output):
 
     tensors: list[Any]
     least_buffer: int
+    settled_tensors = 0
 
     def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
         return _frameworks.reduce(adapter, obj, self, self.leave_out)
+
+    def settle(self) -> None:
+        super().settle()
+        start, self.settled_tensors = self.settled_tensors, len(self.tensors)
+        # tensorhop's own API keeps the overlaps among a message's arrays, which copies would lose.
+        if self.policy.shares_only_on_request:
+            self.tensors[start:] = map(self._settled, self.tensors[start:])
+
+    def _settled(self, tensor: Any) -> Any:
+        if type(tensor) is _native.View and type(flat := tensor.owner) is memoryview:
+            if not _native.is_shared_buffer(flat, self.policy):
+                return _native.View.of_bytes((bytes if flat.readonly else bytearray)(flat))
+        elif _frameworks.for_object(tensor).NUMBER == _frameworks.NUMPY:  # type: ignore[union-attr]
+            return tensor if _native.is_shared(tensor, self.policy) else tensor.copy("A")
+        return tensor
 
     def leave_out(self, tensor: Any) -> Any:
         self.tensors.append(tensor)
@@ -168,10 +238,35 @@ def _upload(tensor: Any, device: Any) -> Any:
     return tensor.to(device)
 
 
+def _queues_pickler() -> Any:
+    return getattr(sys.modules.get("multiprocessing.queues"), "_ForkingPickler", ForkingPickler)
+
+
+def _is_usual() -> bool:
+    queues = sys.modules.get("multiprocessing.queues")
+    return queues is None or own_pickling.is_usual_in(queues)
+
+
+class _Standard:
+    """Goes through the pickler of the standard queues, which the program has changed."""
+
+    def __init__(self, obj: object) -> None:
+        self.data = bytes(_queues_pickler().dumps(obj))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_standard, (self.data,)
+
+
+def _load_standard(data: bytes) -> Any:
+    return _queues_pickler().loads(data)
+
+
 def dumps(
     obj: object, policy: SendPolicy, least_buffer: int = _LEAST_BUFFER, from_device: bool = False
 ) -> tuple[bytes, list[Any]]:
     """The pickle and the tensors. A long pickle is a count of its pieces, which come last."""
+    if policy.replaces_torch_reducers and not _is_usual():
+        return pickle.dumps(_Standard(obj)), []
     output = (_HostOutput if from_device else _MessageOutput)(policy)
     output.tensors, output.least_buffer = [], least_buffer
     output.dump(obj, policy.by_value)

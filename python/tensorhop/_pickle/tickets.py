@@ -10,13 +10,12 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing import context
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 from .. import _frameworks, _native
 from .._errors import OutOfMemoryError
 from .._native import SendPolicy
-from .._patch.registry import TICKETS
+from .._patch.registry import CONTEXTS, TICKETS
 from .._patch.standing_aside import heap_serves
 from . import by_value, pickler, spawning
 
@@ -38,7 +37,7 @@ def install(policy: SendPolicy | None = None) -> None:
     global _policy
     if policy is not None:
         _policy = policy
-    TICKETS.apply({"ForkingPickler.reducer_override": _reduce})
+    TICKETS.wrap({"ForkingPickler.dump": _with_tickets})
 
 
 class TicketOutput(pickler.Output):
@@ -62,7 +61,12 @@ class TicketOutput(pickler.Output):
         )
         is_moved = _policy.shares_torch_tensors and is_wanted and heap_serves()
         if is_moved or adapter.lies_in_shared_memory(obj, _policy):
-            return _frameworks.reduce(adapter, obj, self, self._issue)
+            try:
+                return _frameworks.reduce(adapter, obj, self, self._issue)
+            except OutOfMemoryError:
+                # PyTorch's own sharing has no budget.
+                if not (is_moved and CONTEXTS.is_applied):
+                    raise
         if _policy.shares_only_on_request and adapter.NUMBER == _frameworks.NUMPY:
             return _frameworks.reduce(adapter, obj, self, lambda _: NotImplemented)
         return NotImplemented
@@ -84,6 +88,7 @@ class TicketOutput(pickler.Output):
         if self.shared_buffers:
             outer = _Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
             self.clear()
+            self.settled = 0
             self.dump(outer, by_value.NOTHING)
 
     def joined(self) -> bytes:
@@ -119,12 +124,28 @@ def _reduce_array(array: Any) -> Any:
     return (array if is_ready else array.copy("A")).__reduce_ex__(5)
 
 
-def _reduce(standard: ForkingPickler, obj: object) -> Any:
-    adapter = _frameworks.for_object(obj)
-    if adapter is None:
-        return NotImplemented
-    output = vars(standard).setdefault("_tensorhop_output", TicketOutput())
-    return output.reduce_shared(adapter, obj)
+def _with_tickets(dump: Any) -> Any:
+    """The class's `reducer_override` is the program's to set, so ours is on the pickler itself."""
+
+    def dump_with_tickets(standard: Any, obj: object) -> Any:
+        attributes, own = vars(standard), getattr(standard, "reducer_override", None)
+        had_own, output = "reducer_override" in attributes, TicketOutput()
+
+        def override(obj: object) -> Any:
+            if own and (reduced := own(obj)) is not NotImplemented:
+                return reduced
+            adapter = _frameworks.for_object(obj)
+            return output.reduce_shared(adapter, obj) if adapter else NotImplemented
+
+        attributes["reducer_override"] = override
+        try:
+            return dump(standard, obj)
+        finally:
+            del attributes["reducer_override"]
+            if had_own:
+                attributes["reducer_override"] = own
+
+    return dump_with_tickets
 
 
 def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:

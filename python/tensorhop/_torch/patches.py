@@ -9,9 +9,10 @@ import sys
 from typing import Any
 
 from .. import _frameworks, _imports
+from .._errors import OutOfMemoryError
 from .._frameworks.unserved import Unserved
 from .._native import SendPolicy
-from .._patch.registry import SHARE_MEMORY
+from .._patch.registry import CONTEXTS, SHARE_MEMORY
 from .._patch.standing_aside import heap_serves
 from . import loaders, versions
 
@@ -77,11 +78,26 @@ def _apply(torch: Any) -> None:
             pinning = _FOR_PIN_THREAD if loaders.is_worth_pinning(size) else 0
         return adapter().empty((size,), torch.uint8, -1, pinning).untyped_storage()
 
+    def or_else(ours: Any, torchs: Any) -> Any:
+        """A program that was not written for tensorhop knows of no budget."""
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return ours(*args, **kwargs)
+            except OutOfMemoryError:
+                if not CONTEXTS.is_applied:
+                    raise
+            return torchs(*args, **kwargs)
+
+        return functools.wraps(torchs)(method)
+
     SHARE_MEMORY.apply(
         {
             "UntypedStorage.is_shared": storage_is_shared,
-            "UntypedStorage.share_memory_": functools.wraps(share_storage)(storage_share_memory_),
-            "UntypedStorage._new_shared": classmethod(storage_new_shared),
+            "UntypedStorage.share_memory_": or_else(storage_share_memory_, share_storage),
+            "UntypedStorage._new_shared": classmethod(
+                or_else(storage_new_shared, new_shared.__func__)
+            ),
             "Tensor.share_memory_": functools.wraps(share_tensor)(tensor_share_memory_),
         }
     )

@@ -34,6 +34,8 @@ def _die_with_parent(pipe: ParentPipe, work: Any, /, *args: Any, **kwargs: Any) 
 class CallQueue(queues.Queue):
     """Carries the tasks. The executor's manager thread puts them, and must never raise or stall."""
 
+    _ignore_epipe = True
+
     def __init__(self, executor: Any) -> None:
         super().__init__(executor._call_queue._maxsize, ctx=executor._mp_context)
         self._send_by_value(by_value.for_tasks(executor._mp_context))
@@ -51,6 +53,9 @@ class CallQueue(queues.Queue):
             super().put(obj, block, timeout)
         except BaseException as error:  # noqa: BLE001 - whoever waits for the task gets it
             self._fail(obj.work_id, error)
+
+    def _on_queue_feeder_error(self, error: Exception, obj: Any) -> None:
+        self._fail(obj.work_id, error)
 
     def _fail(self, work_id: int, error: BaseException) -> None:
         with contextlib.suppress(Exception):

@@ -7,10 +7,11 @@ from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _activity, _imports, _native
+from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._pickle import spawning, tickets
 from .._torch import loaders
-from . import _executors, _standard
+from . import _executors
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
@@ -93,7 +94,7 @@ def reduce(process: Any, protocol: Any) -> Any:
         or _IS_PICKLING in vars(popen)
         or process.__reduce_ex__.__func__ is not reduce
         or getattr(reduction.dump, "__module__", None) != reduction.__name__
-        or not _standard.pickles_as_usual(reduction)
+        or not own_pickling.is_usual_in(reduction)
     ):
         return object.__reduce_ex__(process, protocol)
     vars(popen)[_IS_PICKLING] = True

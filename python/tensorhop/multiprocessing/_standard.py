@@ -1,10 +1,8 @@
 """The standard library's submodules, for those that this package does not replace."""
 
 import importlib
-import pickle
 import sys
 from importlib.machinery import ModuleSpec
-from multiprocessing import reduction
 from types import ModuleType
 from typing import Any
 
@@ -23,16 +21,6 @@ _UNCHANGED = {
     "shared_memory",
     "util",
 }
-_Pickler = reduction.ForkingPickler
-
-
-def pickles_as_usual(module: ModuleType) -> bool:
-    """False if the program has given a standard module a pickler of its own, such as dill's."""
-    return (
-        getattr(module, "_ForkingPickler", reduction.ForkingPickler) is _Pickler
-        and _Pickler.loads is pickle.loads
-        and getattr(_Pickler.dumps, "__module__", None) == "multiprocessing.reduction"
-    )
 
 
 class Finder:

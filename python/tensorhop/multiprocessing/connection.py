@@ -8,6 +8,7 @@ from multiprocessing import connection, reduction
 from typing import Any
 
 from .. import _native
+from .._patch import own_pickling
 from .._patch.registry import PIPES
 from .._patch.standing_aside import heap_serves
 from .._pickle import by_value, spawning, tickets
@@ -103,7 +104,7 @@ def _has_usual_bytes(end: Any) -> bool:
 
 def _is_usual(end: Connection) -> bool:
     """Whether the standard `send` and `recv` would call nothing of the program's own."""
-    is_usual = _has_usual_bytes(end) and _standard.pickles_as_usual(connection)
+    is_usual = _has_usual_bytes(end) and own_pickling.is_usual_in(connection)
     return is_usual and (end._anchor is not None or heap_serves())
 
 

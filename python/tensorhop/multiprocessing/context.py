@@ -8,6 +8,7 @@ from multiprocessing import queues as standard_queues
 from typing import Any, TypeVar
 
 from .. import _imports, _native
+from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._torch import forking
 from .._torch.patches import PINNED
@@ -35,7 +36,7 @@ def _or_standard(pickles: bool = False) -> Callable[[F], F]:
 
         @functools.wraps(ours)
         def make(self: Any, *args: Any, **kwargs: Any) -> Any:
-            serves = heap_serves() and (not pickles or _standard.pickles_as_usual(standard_queues))
+            serves = heap_serves() and (not pickles or own_pickling.is_usual_in(standard_queues))
             return (ours if serves else standard)(self, *args, **kwargs)
 
         return make

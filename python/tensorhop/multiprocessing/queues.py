@@ -17,16 +17,11 @@ from .._channels.base import checked_maxsize
 from .._channels.queue import BaseQueue, native_maxsize
 from .._errors import OutOfMemoryError
 from .._pickle import by_value, spawning
-from .._waiting import attempts
-from . import _standard
+from . import _overflow, _standard
 from ._queue_parts import Buffer, End, NoLock, Room, closed_error
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 __getattr__ = _standard.fallback("multiprocessing.queues")
-
-_RETRY_SECONDS = 0.01
-# How long `SimpleQueue.put` waits on a full heap for a reader that takes nothing.
-_READER_SECONDS = 60.0
 
 
 class _Part:
@@ -43,9 +38,9 @@ def _native_part(name: str) -> Any:
     return _Part(getattr(_native.Queue, name).__get__)
 
 
-def _start(queue: "_Queue", maxsize: int, ctx: object, count_tasks: bool = False) -> None:
-    options = {"pin_memory": getattr(ctx, "_pin_memory", False), "count_tasks": count_tasks}
-    _native.Queue._create(queue, checked_maxsize(maxsize), **options)  # type: ignore[arg-type]
+def _start(queue: "_Queue", maxsize: int, ctx: object, **options: Any) -> None:
+    options["pin_memory"] = getattr(ctx, "_pin_memory", False)
+    _native.Queue._create(queue, checked_maxsize(maxsize), **options)
     queue._become_drop_in()
     _activity.note_origin(queue)
     if isinstance(ctx, context.BaseContext):
@@ -72,7 +67,7 @@ class _Queue(BaseQueue):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A tuple, as the standard queues have, to which a subclass can add."""
-        return (vars(self),)
+        return ({name: it for name, it in vars(self).items() if name != "_joincancelled"},)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         vars(self).update(state[0])
@@ -94,17 +89,18 @@ class _Queue(BaseQueue):
 
 
 class Queue(_Queue, standard.Queue):  # type: ignore[misc, type-arg]
-    """`multiprocessing.Queue`, with no feeder thread and no lock that a killed process can keep."""
+    """`multiprocessing.Queue`, with no lock that a killed process can keep."""
 
     _thread = _jointhread = None
-    _ignore_epipe = _joincancelled = False
+    _ignore_epipe = _joincancelled = _counts_tasks = False
     _notempty = NoLock()
     _buffer = _Part(Buffer)
     _maxsize = _Part(lambda queue: native_maxsize(queue) or (1 << 31) - 1)
     _sem = _Part(lambda queue: Room(queue, queue._maxsize))
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        _start(self, maxsize, ctx)
+        limit, counts = _overflow.backlog_bytes(), self._counts_tasks
+        _start(self, maxsize, ctx, maxbytes=limit, limit_is_advice=True, count_tasks=counts)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -121,6 +117,32 @@ class Queue(_Queue, standard.Queue):  # type: ignore[misc, type-arg]
         super().close()
         util.register_after_fork(self, _native.Queue._reopen)
 
+    def qsize(self) -> int:
+        """The number of messages in the queue, with those that this process has yet to feed it."""
+        return _native.Queue.qsize(self) + _overflow.unsent(self)
+
+    def join_thread(self) -> None:
+        """Wait until all that this process has put is in the queue."""
+        if not self._joincancelled:
+            _overflow.join(self)
+
+    def cancel_join_thread(self) -> None:
+        """Let this process exit though a feeder still has messages, which are then lost."""
+        self._joincancelled = True
+        util.register_after_fork(self, lambda queue: vars(queue).pop("_joincancelled", None))
+
+    def _put_another_way(self, obj: object, block: bool, timeout: float | None, error: Any) -> None:
+        """The native `put` calls this behind a backlog, and with any `error` of its own."""
+        try:
+            lacks_memory = isinstance(error, OutOfMemoryError) or (
+                isinstance(error, Full) and not _overflow.is_at_maxsize(self)
+            )
+            if error is not None and not lacks_memory:
+                raise error
+            _overflow.put(self, obj, block, timeout, may_fit=error is None)
+        finally:
+            del error
+
     def _send_bytes(self, *args: Any) -> None:
         self._writer.send_bytes(*args)
 
@@ -128,10 +150,10 @@ class Queue(_Queue, standard.Queue):  # type: ignore[misc, type-arg]
         return self._reader.recv_bytes(maxlength)
 
     def _reset(self, after_fork: bool = False) -> None:
-        """Do nothing: there is no feeder thread to forget."""
+        """Do nothing: a forked child forgets the feeder anyway."""
 
     def _start_thread(self) -> None:
-        """Do nothing: there is no feeder thread to start."""
+        """Do nothing: a feeder starts when there is a backlog."""
 
 
 _OVERRIDABLE = ("put", "get", "_on_queue_feeder_error")
@@ -167,8 +189,7 @@ def _is_called_by(method: str, queue: Queue) -> bool:
 class JoinableQueue(Queue, standard.JoinableQueue):  # type: ignore[misc, type-arg]
     """`multiprocessing.JoinableQueue`."""
 
-    def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        _start(self, maxsize, ctx, count_tasks=True)
+    _counts_tasks = True
 
     def task_done(self) -> None:
         """Note that a message that was taken has been dealt with."""
@@ -183,21 +204,23 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
     """`multiprocessing.SimpleQueue`."""
 
     def __init__(self, *, ctx: object = None) -> None:
-        _start(self, 0, ctx)
+        _start(self, 0, ctx, maxbytes=_overflow.PIPE_BYTES, like_a_pipe=True)
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        """Send `obj`. On a full heap, wait for the reader, as the standard one does on a pipe."""
-        while True:
-            try:
-                return _native.Queue.put(self, obj, block, timeout)
-            except ValueError:
-                if self._closed:
-                    raise closed_error() from None
-                raise
-            except OutOfMemoryError:
-                may_wait = block and timeout is None
-                if not (may_wait and _reader_makes_room(self)):
-                    raise
+        """Send `obj`, once the queue has less in it than a pipe holds."""
+        if self._closed:
+            raise closed_error()
+        _native.Queue.put(self, obj, block, timeout)
+
+    def _put_another_way(self, obj: object, block: bool, timeout: float | None, error: Any) -> None:
+        """The native `put` calls this with any `error` of its own."""
+        try:
+            if not (isinstance(error, OutOfMemoryError) and block and timeout is None):
+                raise error
+        finally:
+            del error
+        self._feed(parcel := _overflow.Parcel(obj), True, None)
+        parcel.is_fetched.wait()
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Take the oldest message."""
@@ -208,17 +231,6 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
     def empty(self) -> bool:
         """Return whether the queue has no message."""
         return not self._reader.poll()
-
-
-def _reader_makes_room(queue: SimpleQueue) -> bool:
-    """Wait until half has been read, so that the reader finds room for what it sends in turn."""
-    at_first = least = _native.Queue.qsize(queue)
-    while least > at_first // 2:
-        sizes = (_native.Queue.qsize(queue) for _ in attempts(_READER_SECONDS, _RETRY_SECONDS))
-        if (smaller := next(filter(least.__gt__, sizes), None)) is None:
-            break
-        least = smaller
-    return least < at_first
 
 
 def _suit_gevent(_selectors: object) -> None:

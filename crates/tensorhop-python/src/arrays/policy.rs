@@ -10,14 +10,16 @@ pub struct ByValue {
     pub unnamed: bool,
     /// What a notebook or a prompt has defined, for a receiver that cannot import it.
     pub interactive: bool,
+    /// Leaves out what captures something mutable, whose changes the sender would not see.
+    pub only_pure: bool,
 }
 
 #[pymethods]
 impl ByValue {
     #[new]
-    #[pyo3(signature = (*, unnamed = false, interactive = false))]
-    const fn new(unnamed: bool, interactive: bool) -> Self {
-        Self { unnamed, interactive }
+    #[pyo3(signature = (*, unnamed = false, interactive = false, only_pure = false))]
+    const fn new(unnamed: bool, interactive: bool, only_pure: bool) -> Self {
+        Self { unnamed, interactive, only_pure }
     }
 
     fn __bool__(&self) -> bool {
@@ -50,7 +52,7 @@ impl SendPolicy {
         pins_moved_tensors: false,
         shares_only_on_request: false,
         replaces_torch_reducers: false,
-        by_value: ByValue::new(false, false),
+        by_value: ByValue::new(false, false, false),
     };
 
     /// The standard library's pipes and queues, in a program that has not imported the drop-in.

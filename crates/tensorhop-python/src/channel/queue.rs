@@ -24,6 +24,9 @@ pub struct Queue {
     is_drop_in: AtomicBool,
     sends_unnamed: AtomicBool,
     sends_interactive: AtomicBool,
+    sends_only_pure: AtomicBool,
+    /// A feeder thread has messages of this process, and later ones must come after those.
+    is_feeding: AtomicBool,
 }
 
 /// What the tries of one `put_async` have in common: how their waits for room and memory have gone.
@@ -64,7 +67,11 @@ impl Queue {
             (true, true) => SendPolicy::DROP_IN_PINNED,
         };
         let unnamed = self.sends_unnamed.load(Relaxed);
-        let by_value = ByValue { unnamed, interactive: self.sends_interactive.load(Relaxed) };
+        let by_value = ByValue {
+            unnamed,
+            interactive: self.sends_interactive.load(Relaxed),
+            only_pure: self.sends_only_pure.load(Relaxed),
+        };
         SendPolicy { by_value, ..policy }
     }
 
@@ -100,14 +107,13 @@ impl Queue {
 
     #[inline]
     fn send(
-        this: &Bound<'_, Self>,
+        &self,
+        queue: &raw::Queue,
         call: &mut Call<'_>,
         obj: &Bound<'_, PyAny>,
         turn: &Turn,
     ) -> PyResult<()> {
-        let inner = Channel::opened(this.as_super())?;
-        let queue = kind!(inner, Queue);
-        let policy = this.get().policy(queue);
+        let policy = self.policy(queue);
         // Before the object is read, so that a put that times out has shared nothing.
         call.timeout =
             call.run(|deadline| queue.await_room(turn, deadline).map(|()| deadline.remaining()))?;
@@ -124,7 +130,7 @@ impl Queue {
         Channel::unbound(Some(ChannelKind::Queue)).add_subclass(Self::default())
     }
 
-    #[pyo3(signature = (maxsize, *, maxbytes = 0, name = None, lasting = false, timeout = None, drop_oldest = false, pin_memory = false, count_tasks = false))]
+    #[pyo3(signature = (maxsize, *, maxbytes = 0, name = None, lasting = false, timeout = None, drop_oldest = false, pin_memory = false, count_tasks = false, like_a_pipe = false, limit_is_advice = false))]
     #[allow(clippy::too_many_arguments)]
     fn _create(
         this: &Bound<'_, Self>,
@@ -136,8 +142,18 @@ impl Queue {
         drop_oldest: bool,
         pin_memory: bool,
         count_tasks: bool,
+        like_a_pipe: bool,
+        limit_is_advice: bool,
     ) -> PyResult<()> {
-        let options = QueueOptions { maxsize, maxbytes, drop_oldest, pin_memory, count_tasks };
+        let options = QueueOptions {
+            maxsize,
+            maxbytes,
+            drop_oldest,
+            pin_memory,
+            count_tasks,
+            like_a_pipe,
+            limit_is_advice,
+        };
         Channel::create(this.as_super(), Inner::Queue, options, Naming::new(name, lasting), timeout)
     }
 
@@ -149,6 +165,39 @@ impl Queue {
     fn _send_by_value(&self, by_value: ByValue) {
         self.sends_unnamed.store(by_value.unnamed, Relaxed);
         self.sends_interactive.store(by_value.interactive, Relaxed);
+        self.sends_only_pure.store(by_value.only_pure, Relaxed);
+    }
+
+    fn _set_feeding(&self, is_feeding: bool) {
+        self.is_feeding.store(is_feeding, Relaxed);
+    }
+
+    /// Whether the reader has caught up within `timeout` seconds.
+    fn _await_reader(this: &Bound<'_, Self>, timeout: f64) -> PyResult<bool> {
+        let inner = Channel::held(this.as_super())?;
+        Call::timed(this.py(), true, Some(timeout))?.run(|deadline| {
+            match kind!(inner, Queue).await_reader(deadline) {
+                Err(tensorhop::Error::Full(_)) => Ok(false),
+                other => other.map(|()| true),
+            }
+        })
+    }
+
+    /// A `put` that passes by the feeder, and works after `close`.
+    fn _feed(
+        this: &Bound<'_, Self>,
+        obj: &Bound<'_, PyAny>,
+        block: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let (mut call, inner) =
+            (Call::timed(this.py(), block, timeout)?, Channel::held(this.as_super())?);
+        this.get().send(kind!(inner, Queue), &mut call, obj, &Turn::default())
+    }
+
+    fn _add_task(this: &Bound<'_, Self>) -> PyResult<()> {
+        let inner = Channel::held(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).add_task(deadline))
     }
 
     /// Send `obj`, which may be anything that pickles.
@@ -163,7 +212,20 @@ impl Queue {
         block: Truthy,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        Self::send(this, &mut Call::timed(this.py(), block.0, timeout)?, obj, &Turn::default())
+        let mut call = Call::timed(this.py(), block.0, timeout)?;
+        let inner = Channel::opened(this.as_super())?;
+        let (handle, queue) = (this.get(), kind!(inner, Queue));
+        // The drop-in's class decides what to do with a message that the heap should not take now.
+        let leave = |error: Option<PyErr>| {
+            this.call_method1("_put_another_way", (obj, block.0, timeout, error)).map(drop)
+        };
+        if handle.is_feeding.load(Relaxed) || queue.is_backlogged() {
+            return leave(None);
+        }
+        match handle.send(queue, &mut call, obj, &Turn::default()) {
+            Err(error) if handle.is_drop_in.load(Relaxed) => leave(Some(error)),
+            sent => sent,
+        }
     }
 
     /// A `put_nowait` that is one of a series of `tries`.
@@ -179,7 +241,7 @@ impl Queue {
         let is_full = kind!(inner, Queue).await_room(&turn, &call.deadline()).is_err();
         call.raise_if_interrupted()?;
         call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
-        let sent = Self::send(this, &mut call, obj, &turn);
+        let sent = this.get().send(kind!(inner, Queue), &mut call, obj, &turn);
         *tries.get().lock() = (turn, call.memory_wait.and_then(Cell::into_inner));
         sent
     }

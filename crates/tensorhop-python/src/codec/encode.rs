@@ -11,6 +11,7 @@ use tensorhop::raw::{MAX_DEPTH, Token, View};
 
 use super::frameworks::{self, Handler};
 use super::segments::Segments;
+use super::usual::pickles_as_usual;
 use crate::arrays::array::describe_bytes;
 use crate::arrays::policy::SendPolicy;
 use crate::arrays::type_tags::{self, OWN_BLOCK_BYTES, PRIVATE};
@@ -38,11 +39,35 @@ pub struct Encoded<'py> {
     /// meanwhile, and a later one would then have its address.
     seen: FxHashMap<usize, (Seen, Bound<'py, PyAny>)>,
     texts: usize,
+    /// The address of the last type of tensor that the program has no reducer for.
+    usual_type: usize,
 }
 
 impl<'py> Encoded<'py> {
     pub fn new(call: &Call<'py>, object: &Bound<'py, PyAny>, policy: SendPolicy) -> PyResult<Self> {
-        let mut plain = Self { body: Vec::with_capacity(64), ..Self::default() };
+        if policy.replaces_torch_reducers && !pickles_as_usual(call.py.None().bind(call.py))? {
+            return Self::pickled(call, object, policy, "dumps");
+        }
+        Self::walked(call, object, policy, 0)
+    }
+
+    /// A tensor that a pickler has met, and so has offered to the program's own hooks already.
+    pub fn of_ticket(
+        call: &Call<'py>,
+        tensor: &Bound<'py, PyAny>,
+        policy: SendPolicy,
+    ) -> PyResult<Self> {
+        Self::walked(call, tensor, policy, tensor.get_type_ptr() as usize)
+    }
+
+    #[inline]
+    fn walked(
+        call: &Call<'py>,
+        object: &Bound<'py, PyAny>,
+        policy: SendPolicy,
+        usual_type: usize,
+    ) -> PyResult<Self> {
+        let mut plain = Self { body: Vec::with_capacity(64), usual_type, ..Self::default() };
         if plain.walk(object, 0)? && !plain.needs_pickle(policy)? && plain.apply(call, policy)? {
             return Ok(plain);
         }
@@ -167,7 +192,7 @@ impl<'py> Encoded<'py> {
             let index = self.views.len();
             match if depth > 0 { self.meet(object, Seen::Tensor(index)) } else { None } {
                 Some(Seen::Tensor(known)) => Token::Tensor(known),
-                None if self.add_tensor(object)? => Token::Tensor(index),
+                None if self.add_tensor(object)? && self.is_usual(object)? => Token::Tensor(index),
                 _ => return Ok(false),
             }
         };
@@ -195,6 +220,14 @@ impl<'py> Encoded<'py> {
             count += 1;
         }
         Ok(count == len)
+    }
+
+    /// False if the program has a say in how this tensor is pickled.
+    #[inline]
+    fn is_usual(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<bool> {
+        let class = tensor.get_type_ptr() as usize;
+        Ok(std::mem::replace(&mut self.usual_type, class) == class
+            || pickles_as_usual(&tensor.get_type())?)
     }
 
     fn add_tensor(&mut self, object: &Bound<'py, PyAny>) -> PyResult<bool> {

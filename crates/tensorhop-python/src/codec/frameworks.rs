@@ -75,6 +75,12 @@ pub fn reader(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static Handler>> {
     Ok(Some(handler))
 }
 
+/// Whether [`reader`] has found a handler for this type before. Unlike that, it runs no Python.
+pub fn is_known(object: &Bound<'_, PyAny>) -> bool {
+    let readers = READERS.lock().unwrap_or_else(PoisonError::into_inner);
+    readers.as_ref().is_some_and(|readers| readers.contains_key(&(object.get_type_ptr() as usize)))
+}
+
 /// Whether an object is a tensor that a message takes as it is.
 #[pyfunction]
 pub fn is_plain(object: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -11,3 +11,4 @@ pub mod reducer_filter;
 pub mod segments;
 pub mod sending;
 pub mod sharing;
+pub mod usual;

@@ -35,19 +35,20 @@ const REMEMBERED_TYPES: usize = 16;
 
 #[pyclass(frozen, module = "tensorhop._native")]
 pub struct ReducerFilter {
-    /// Gives a type's adapter, or `None`.
+    /// Gives `None` for a type that is ordinary: it has no adapter, and pickling it runs none of the
+    /// program's code.
     for_type: Py<PyAny>,
     /// The tables of reducers by type: that of `multiprocessing`, and that of `copyreg`.
     reducers: [Py<PyDict>; 2],
     /// The types of functions, which pickle finds by their names.
     functions: Vec<Py<PyType>>,
     method_type: Py<PyAny>,
-    /// The last types that had no adapter, and whether their instances have a `__dict__`.
+    /// The last types that were ordinary, and whether their instances have a `__dict__`.
     ordinary: Mutex<VecDeque<(Py<PyType>, bool)>>,
 }
 
 impl ReducerFilter {
-    /// Whether instances of a type have a `__dict__`. `None` if it has an adapter.
+    /// Whether instances of a type have a `__dict__`. `None` if it is not ordinary.
     fn as_ordinary(&self, class: &Bound<'_, PyType>) -> PyResult<Option<bool>> {
         // It is locked only with the GIL held, and never around Python code.
         let ordinary = || self.ordinary.lock().unwrap_or_else(PoisonError::into_inner);
@@ -139,8 +140,9 @@ impl ReducerFilter {
         {
             level == InspectLevel::CODE
         } else if let Some(has_dict) = self.as_ordinary(&class)? {
-            has_dict && has_own_interface(object)?
-        } else if inlines_arrays()?
+            has_dict && has_own_interface(object)? || self.reducers[1].bind(py).contains(&class)?
+        } else if frameworks::is_known(object)
+            && inlines_arrays()?
             && let Some(reduced) = self.reduce_array(object)?
         {
             return Ok(reduced);

@@ -11,6 +11,7 @@ use tensorhop::raw::{self, Deadline, Draft, Hold, Keeper, Ticket};
 use crate::arrays::policy::SendPolicy;
 use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::codec::decode;
+use crate::codec::encode::Encoded;
 use crate::codec::pieces::Pieces;
 use crate::codec::sending;
 use crate::runtime::call::Call;
@@ -124,9 +125,11 @@ pub fn send<'py>(
 ) -> PyResult<Bound<'py, PyBytes>> {
     let (call, keeper) = (Call::new(obj.py()), keeper_of(keeper)?);
     // SAFETY: see `sending::send`.
-    let ticket = sending::send(&call, obj, policy, |draft, deadline| unsafe {
-        raw::send(draft, keeper, deadline)
-    })?;
+    let ticket = sending::send_encoded(
+        &call,
+        || Encoded::of_ticket(&call, obj, policy),
+        |draft, deadline| unsafe { raw::send(draft, keeper, deadline) },
+    )?;
     Ok(PyBytes::new(call.py, &ticket))
 }
 

@@ -46,6 +46,8 @@ pub(crate) struct SealOptions<'a> {
     /// Copy even the shared ones, unless they are frozen.
     pub(crate) snapshot: bool,
     pub(crate) pinning: Pinning,
+    /// Count only what is copied, and this much for the message itself.
+    pub(crate) copies_plus: Option<u64>,
     /// Called with the message's [`bytes`](Counts::bytes) before any memory is taken for it, and with
     /// how many of those go by reference.
     pub(crate) admit: Option<&'a dyn Fn(u64, u64) -> Result<()>>,
@@ -203,8 +205,12 @@ pub(crate) unsafe fn seal(
     let first_copied = contents.parts.len();
     let layouts = views.iter().map(|view| &view.layout);
     let len = manifest::len(contents.lanes.len(), first_copied + blocks.len(), layouts, draft.body);
-    // The larger and not the sum, so that a limit of four tensors' bytes admits four.
-    let bytes = len.max(shared_bytes + plan.spans.iter().map(|span| span.size).sum::<u64>());
+    let copied = plan.spans.iter().map(|span| span.size).sum::<u64>();
+    let bytes = match options.copies_plus {
+        Some(each) => each + draft.body.len() as u64 + copied,
+        // The larger and not the sum, so that a limit of four tensors' bytes admits four.
+        None => len.max(shared_bytes + copied),
+    };
     options.admit.map_or(Ok(()), |admit| admit(bytes, shared_bytes))?;
     // A tensor inside the message's block keeps all of it, so that must not be much more.
     let is_alone = contents.places == 0 && contents.lanes.is_empty() && len <= PACKED_BYTES;

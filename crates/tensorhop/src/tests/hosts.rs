@@ -196,11 +196,10 @@ fn a_waiter_sleeps_and_a_signal_handler_ends_its_wait() {
 fn discarded_messages_leave_no_task_to_wait_for() {
     isolated(|| {
         let options = QueueOptions {
-            maxbytes: 0,
             maxsize: 3000,
             drop_oldest: true,
             count_tasks: true,
-            pin_memory: false,
+            ..QueueOptions::default()
         };
         let queue = Queue(raw::Queue::create(options, raw::Naming::None, &forever()).unwrap());
         (0..3001).for_each(|id| queue.put(&inline(id), NOW).unwrap());

@@ -19,6 +19,8 @@ use crate::waiting::{Target, Waiter};
 const DROPS_OLDEST: u32 = 1;
 const PINS: u32 = 2;
 pub(super) const COUNTS_TASKS: u32 = 4;
+pub(super) const LIKE_A_PIPE: u32 = 8;
+pub(super) const LIMIT_IS_ADVICE: u32 = 16;
 
 #[repr(C)]
 pub(super) struct QueueState {
@@ -56,6 +58,11 @@ pub struct QueueOptions {
     pub pin_memory: bool,
     /// Serves `task_done` and `join`.
     pub count_tasks: bool,
+    /// `maxbytes` counts only copies, and a message of any size fits while there is less than that.
+    pub like_a_pipe: bool,
+    /// `maxbytes` counts the memory that only the queue keeps, and holds no put back. A sender asks
+    /// [`Queue::is_backlogged`] instead.
+    pub limit_is_advice: bool,
 }
 
 /// A queue of messages in any form.
@@ -87,7 +94,9 @@ impl ChannelType for Queue {
         channel.settings().maxbytes.init(options.maxbytes);
         let flags = (u32::from(options.drop_oldest) * DROPS_OLDEST)
             | (u32::from(options.pin_memory) * PINS)
-            | (u32::from(options.count_tasks) * COUNTS_TASKS);
+            | (u32::from(options.count_tasks) * COUNTS_TASKS)
+            | (u32::from(options.like_a_pipe) * LIKE_A_PIPE)
+            | (u32::from(options.limit_is_advice) * LIMIT_IS_ADVICE);
         channel.hold().body::<QueueState>(QUEUE)?.flags.init(flags);
         Ok(channel)
     }
@@ -187,6 +196,14 @@ impl Queue {
 
     pub(super) fn check_running(&self) -> Result<()> {
         if self.channel.settings().is_shut_down.get() == 0 { Ok(()) } else { Err(Error::ShutDown) }
+    }
+
+    /// Counts a task that has no message, so that `join` also waits for what is yet to be put.
+    pub fn add_task(&self, deadline: &Deadline<'_>) -> Result<()> {
+        let mut txn = self.channel.begin(Side::Adding, deadline)?;
+        txn.add64(&self.state().unfinished, 1);
+        txn.commit();
+        Ok(())
     }
 
     /// Notes that a message has been dealt with.

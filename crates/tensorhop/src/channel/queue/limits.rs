@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::handle::Queue;
+use super::handle::{LIKE_A_PIPE, LIMIT_IS_ADVICE, Queue};
 use crate::channel::base::Awaiting;
 use crate::cuda;
 use crate::deadline::{Backoff, Deadline};
@@ -42,6 +42,34 @@ pub(super) fn full() -> Error {
 }
 
 impl Queue {
+    /// Where only copies count, what a message costs beyond them: in a pipe, or in the heap's tables.
+    #[inline]
+    pub(super) fn bytes_of_each(&self) -> Option<u64> {
+        self.has(LIKE_A_PIPE).then_some(8).or(self.has(LIMIT_IS_ADVICE).then_some(256))
+    }
+
+    /// Whether shared tensors count towards a limit on bytes.
+    #[inline]
+    pub(super) fn limits_tensors(&self) -> bool {
+        self.channel.maxbytes() != 0 && !self.has(LIKE_A_PIPE | LIMIT_IS_ADVICE)
+    }
+
+    /// Whether its messages have reached a limit that is only advice.
+    #[inline]
+    pub fn is_backlogged(&self) -> bool {
+        self.has(LIMIT_IS_ADVICE)
+            && self.channel.bytes() >= self.channel.maxbytes()
+            && self.depth() != 0
+    }
+
+    /// Waits until they are below it, and there is room for one more.
+    pub fn await_reader(&self, deadline: &Deadline<'_>) -> Result<()> {
+        let turn = Turn { bytes: 1.into(), ..Turn::default() };
+        let waited = self.await_room(&turn, deadline);
+        self.give_up_turn(&turn);
+        waited
+    }
+
     /// Counts a message that the same step adds.
     #[inline]
     pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, message: u32) -> Result<()> {

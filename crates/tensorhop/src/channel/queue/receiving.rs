@@ -96,7 +96,7 @@ impl Queue {
         }
         cuda::upkeep::during_call();
         heap.watch_if_large();
-        if self.channel.maxbytes() != 0 {
+        if self.limits_tensors() {
             self.await_own_streams(deadline)?;
         }
         let mut taking = Taking { most, dead_sender: 0, taken: SmallVec::new() };
@@ -169,7 +169,7 @@ impl Queue {
             }
             let removed = self.remove_oldest(txn)?;
             let mut delivery = Delivery::new(txn.keep(removed)?, header, Audience::OneReceiver);
-            delivery.backlog = (self.channel.maxbytes() != 0).then(|| self.backlog.clone());
+            delivery.backlog = self.limits_tensors().then(|| self.backlog.clone());
             taking.taken.push(delivery);
             if txn.list.len.get() >= PREFETCH_FROM {
                 prefetch_next(self.channel.heap(), txn.list.first.get())?;

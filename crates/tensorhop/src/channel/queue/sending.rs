@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::handle::{COUNTS_TASKS, Queue, QueueState};
+use super::handle::{COUNTS_TASKS, LIKE_A_PIPE, LIMIT_IS_ADVICE, Queue, QueueState};
 use super::limits::{Turn, full};
 use crate::channel::base::Awaiting;
 use crate::deadline::Deadline;
@@ -28,13 +28,18 @@ impl Queue {
     ) -> Result<()> {
         let pinning = if self.pins() { Pinning::ByReceiver } else { Pinning::No };
         let admit = |bytes, _shared| {
-            turn.bytes.set(bytes);
+            turn.bytes.set(if self.has(LIKE_A_PIPE) { 1 } else { bytes });
             self.await_room(turn, deadline)
         };
         let options = SealOptions {
             snapshot: false,
             pinning,
-            admit: if self.channel.maxbytes() != 0 { Some(&admit) } else { None },
+            copies_plus: self.bytes_of_each(),
+            admit: if self.channel.maxbytes() != 0 && !self.has(LIMIT_IS_ADVICE) {
+                Some(&admit)
+            } else {
+                None
+            },
         };
         let sent = self.await_room(turn, deadline).and_then(|()| {
             // SAFETY: the caller's.

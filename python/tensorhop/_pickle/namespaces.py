@@ -1,0 +1,123 @@
+"""The globals of a function that goes by value: the receiver's own, as for one that goes by name.
+
+So a lambda sees what an initializer has set. The sender's values come along only for the names that
+the receiver lacks, such as those set after a fork, or under `if __name__ == "__main__":`.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import io
+import sys
+import types
+from multiprocessing import context
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from .. import _frameworks
+from . import notebooks
+
+_MAIN = "__main__", "__mp_main__"
+# In the receiver: each value that was set for a sender, by the id of its namespace and its name.
+_brought: dict[tuple[int, str], object] = {}
+
+
+class _Receivers:
+    """Pickled, this arrives as the receiver's counterpart of a namespace."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.key = namespace["__name__"], namespace.get("__file__"), namespace.get("__package__")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, self.key
+
+
+@functools.cache
+def _find(name: str, file: str | None, package: str | None) -> dict[str, Any]:
+    if name not in _MAIN:
+        with contextlib.suppress(ImportError):
+            return vars(importlib.import_module(name))
+    main = vars(sys.modules["__main__"])
+    if name in _MAIN and main["__name__"] == "__main__" and main.get("__file__") == file:
+        return main
+    # A spawned child's `__main__` is only a copy of its functions' globals. And a profiler runs a
+    # script in a dictionary that is no module's.
+    names = _MAIN if name in _MAIN else (name,)
+    for candidates in (main.copy().values, gc.get_objects):
+        for found in (it.__globals__ for it in candidates() if type(it) is types.FunctionType):
+            if found.get("__name__") in names and _is_same_file(found.get("__file__"), file):
+                return found
+    if name in _MAIN and _is_same_file(main.get("__file__"), file):
+        return main
+    return {"__name__": name, "__file__": file, "__package__": package}
+
+
+def _is_same_file(first: object, second: object) -> bool:
+    """One of them may be relative."""
+    return str(first).rpartition("/")[2] == str(second).rpartition("/")[2]
+
+
+class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles to nowhere, and skips what would share a tensor or duplicate a descriptor."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_skipped = (
+            isinstance(obj, types.FunctionType | type)
+            or type(obj) in ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+            or _frameworks.for_object(obj)
+        )
+        return (tuple, ()) if is_skipped and obj is not tuple else super().reducer_override(obj)
+
+
+def _can_travel(value: object) -> bool:
+    """One that cannot, such as a lock, may be for an initializer to set."""
+    try:
+        _Trial(io.BytesIO()).dump(value)
+    except Exception:  # noqa: BLE001 - an object's own pickling may raise anything
+        return False
+    return True
+
+
+def reduce(function: Any, cloud: Any, defined: set[str] | None) -> Any:
+    """`defined` is for a receiver that gets `__main__` from its messages: see `notebooks.py`."""
+    namespace = function.__globals__
+    is_main = namespace is vars(sys.modules["__main__"])
+    # What `exec` ran in a dictionary of its own has no counterpart, and keeps a copy.
+    if not (is_main or {"__name__", "__file__"} <= namespace.keys()):
+        return cloud.reducer_override(function)
+    cloud.globals_ref.setdefault(id(namespace), _Receivers(namespace))
+    if (reduced := cloud.reducer_override(function)) is NotImplemented:
+        return reduced
+    slots = reduced[2][1]
+    used, slots["__globals__"] = slots["__globals__"], {}
+    if is_main and defined is not None:
+        return (
+            *reduced[:2],
+            (reduced[2], {}, notebooks.Globals(used, defined)),
+            None,
+            None,
+            _filler(reduced),
+        )
+    # Locks and queues do pickle for a child, but must do so only once.
+    if context.get_spawning_popen() is None:
+        used = {name: value for name, value in used.items() if _can_travel(value)}
+    return *reduced[:2], (reduced[2], used, None), None, None, _filler(reduced)
+
+
+def _filler(reduced: tuple[Any, ...]) -> Any:
+    return functools.partial(_fill, reduced[5])
+
+
+def _fill(fill: Any, function: Any, state: tuple[Any, dict[str, Any], None]) -> None:
+    namespace = function.__globals__
+    builtins = namespace.get("__builtins__")
+    fill(function, state[0])
+    if builtins is not None:
+        namespace["__builtins__"] = builtins
+    for name, value in state[1].items():
+        key = id(namespace), name
+        if name not in namespace or (key in _brought and _brought[key] is namespace[name]):
+            namespace[name] = _brought[key] = value

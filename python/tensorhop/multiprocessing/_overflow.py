@@ -1,0 +1,167 @@
+"""What the drop-in's queues do with a message that the heap should not take now.
+
+A standard `Queue` has no bound, but its backlog is references where ours is copies. So past a share
+of the budget a writer waits for the reader, and if none comes, a feeder thread keeps references.
+A message for which the heap has no room at all stays in its sender, and the reader fetches it.
+"""
+
+import collections
+import contextlib
+import os
+import threading
+import time
+from multiprocessing import resource_sharer, util
+from multiprocessing.reduction import ForkingPickler
+from queue import Full
+from typing import Any
+
+from .. import _native
+from .._channels.queue import native_maxsize
+from .._errors import OutOfMemoryError
+from .._waiting import LONGEST_SLEEP, attempts
+
+# What a pipe holds, with room for the ways in which a message can be longer than its pickle.
+PIPE_BYTES = 96 << 10
+# How long a writer waits for the reader before it keeps references instead.
+_READER_SECONDS = 0.1
+# How long the process that made a queue waits for a reader at its exit, once its children are gone.
+_LAST_READER_SECONDS = 1.0
+_POLL_SECONDS = 0.005
+
+_sharer: Any = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+
+
+def backlog_bytes() -> int:
+    """How much a `Queue` keeps as copies."""
+    return max(min(_native.budget() // 16, 256 << 20), PIPE_BYTES)
+
+
+class Parcel:
+    """Pickled, this arrives as an object that the receiver fetches from this process."""
+
+    def __init__(self, obj: object) -> None:
+        data, self.is_fetched = ForkingPickler.dumps(obj), threading.Event()
+        self.address = _sharer.register(lambda end, _: end.send_bytes(data), self.is_fetched.set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _fetch, (self.address,)
+
+
+def _fetch(address: object) -> Any:
+    with _sharer.get_connection(address) as end:
+        return ForkingPickler.loads(end.recv_bytes())
+
+
+class Feeder:
+    """The messages of one queue that this process has yet to send. It lasts while there are any."""
+
+    def __init__(self, queue: Any) -> None:
+        self.queue, self.waiting = queue, collections.deque[Any]()
+        self.is_abandoned, self.sent = False, 0
+        self.thread = threading.Thread(target=self._run, name="QueueFeederThread", daemon=True)
+        self.thread.start()
+        # As in the standard library, this comes after the children have been joined.
+        self.at_exit = util.Finalize(None, self._finish, exitpriority=-5)
+        if queue._counts_tasks:
+            queue._add_task()
+        queue._set_feeding(True)
+
+    def _run(self) -> None:
+        while True:
+            with _lock:
+                if not self.waiting or not self._is_wanted():
+                    self.queue._set_feeding(False)
+                    del _feeders[id(self.queue)]
+                    break
+            try:
+                self._send(self.waiting[0])
+            except Exception as error:  # noqa: BLE001 - the queue reports it, as the standard one does
+                self.queue._on_queue_feeder_error(error, self.waiting[0])
+            self.waiting.popleft()
+            self.sent += 1
+        self.at_exit.cancel()
+        if self.queue._counts_tasks:
+            _native.Queue._task_done(self.queue)
+
+    def _is_wanted(self) -> bool:
+        """An executor that breaks closes its reader to stop the feeder."""
+        is_broken = self.queue._ignore_epipe and "_reader_is_closed" in vars(self.queue)
+        return not (self.is_abandoned or is_broken)
+
+    def _send(self, obj: object) -> None:
+        parcel = None
+        while self._is_wanted():
+            if not self.queue._await_reader(LONGEST_SLEEP):
+                continue
+            try:
+                self.queue._feed(parcel or obj, True, LONGEST_SLEEP)
+                break
+            except (Full, OutOfMemoryError):
+                if not is_at_maxsize(self.queue):
+                    parcel = parcel or Parcel(obj)
+                time.sleep(_POLL_SECONDS)
+        if parcel:
+            # It is in the queue now, so it must not count twice.
+            self.waiting[0] = _IN_THE_QUEUE
+        while parcel and self._is_wanted() and not parcel.is_fetched.wait(LONGEST_SLEEP):
+            pass
+
+    def _finish(self) -> None:
+        if self.queue._joincancelled:
+            return
+        # The standard library would wait for ever for a reader that cannot come any more.
+        patience = _LAST_READER_SECONDS if self.queue._opid == os.getpid() else None
+        progress = None
+        while self.thread.is_alive() and progress != self.sent:
+            progress = self.sent
+            self.thread.join(patience)
+        self.is_abandoned = True
+
+
+_IN_THE_QUEUE = object()
+# By the id of the queue.
+_feeders: dict[int, Feeder] = {}
+_lock = threading.RLock()
+
+
+def _forget() -> None:
+    global _lock
+    _lock = threading.RLock()
+    while _feeders:
+        _feeders.popitem()[1].queue._set_feeding(False)
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+def unsent(queue: object) -> int:
+    """How many messages this process has put that are not in the queue yet."""
+    with contextlib.suppress(KeyError, IndexError):
+        waiting = _feeders[id(queue)].waiting
+        return len(waiting) - (waiting[0] is _IN_THE_QUEUE)
+    return 0
+
+
+def is_at_maxsize(queue: _native.Queue) -> bool:
+    return 0 < native_maxsize(queue) <= _native.Queue.qsize(queue)
+
+
+def join(queue: object) -> None:
+    if feeder := _feeders.get(id(queue)):
+        feeder.thread.join()
+
+
+def put(queue: Any, obj: object, block: bool, timeout: float | None, may_fit: bool) -> None:
+    """Send `obj` if the reader catches up soon, and otherwise leave it to a feeder."""
+    for _ in attempts(timeout if block else 0, _POLL_SECONDS):
+        if may_fit and block and id(queue) not in _feeders:
+            patience = _READER_SECONDS if timeout is None else min(max(timeout, 0), _READER_SECONDS)
+            if queue._await_reader(patience):
+                with contextlib.suppress(Full, OutOfMemoryError):
+                    return queue._feed(obj, True, patience)  # type: ignore[no-any-return]
+        with _lock:
+            if not 0 < native_maxsize(queue) <= _native.Queue.qsize(queue) + unsent(queue):
+                if id(queue) not in _feeders:
+                    _feeders[id(queue)] = Feeder(queue)
+                return _feeders[id(queue)].waiting.append(obj)
+    raise Full
