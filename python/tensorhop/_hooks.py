@@ -1,7 +1,6 @@
 """What the native module calls back into. Modules that are slow to import load on first use."""
 
 import atexit
-import logging
 import os
 import sys
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 from . import _frameworks, _imports, _native
 from ._channels.base import prepare_to_send
 from ._channels.frozen import of_segments
+from ._patch import fork_warning
 
 _finishes_at_exit = False
 
@@ -56,7 +56,8 @@ def dumps_from_device(obj: object, policy: _native.SendPolicy) -> Any:
 
 
 def log(text: str) -> None:
-    logging.getLogger("tensorhop").error("%s", text)
+    # Not sooner: importing it registers an exit handler, whose place among the others matters.
+    _imports.import_safely("logging").getLogger("tensorhop").error("%s", text)
 
 
 def lock_has_passed_on() -> None:
@@ -101,3 +102,4 @@ def _register_again() -> None:
 # Asking for the reports logs those that are waiting.
 os.register_at_fork(after_in_child=_forget, after_in_parent=_native.reports)
 atexit.register(_native.reports)
+fork_warning.register()

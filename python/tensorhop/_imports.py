@@ -1,51 +1,121 @@
-"""Importing on first use, safely beside `fork`; and acting when the program imports a library."""
+"""Importing on first use, safely beside `fork`; and acting when the program imports a library.
 
-import functools
-import importlib
+Under `tensorhop run` this is all that every Python loads as it starts, without the package. So it
+imports only what the interpreter has already.
+"""
 
-# A fork runs the newest handler first, and logging's takes a lock that many imports need. So it
-# must be older than ours, or a fork would hold that lock while it waits for such an import.
-import logging  # noqa: F401
+import _thread
 import os
 import sys
-import threading
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+import time
 
-_LOCK_TIMEOUT_SECONDS = 2
-# A child that is forked during another thread's import would wait for that import for ever.
-_importing = threading.RLock()
-os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# An import may need a lock that the forking thread has, such as logging's.
+_FORK_WAITS_SECONDS = 3
+_is_ahead_of_logging: list[bool] = []
+# The thread of each import under way.
+_importers: dict[object, int] = {}
+# The standard modules that tensorhop uses, and in whose place the program has its own.
+_hidden: "dict[str, ModuleType]" = {}
 
 
-def import_safely(name: str) -> ModuleType:
-    """Import a module while forks on other threads wait.
+def _await_imports() -> None:
+    """A child that is forked during another thread's import would wait for that import for ever."""
+    deadline, had_logging = time.monotonic() + _FORK_WAITS_SECONDS, "logging" in sys.modules
+    while set(_importers.values()) - {_thread.get_ident()} and time.monotonic() < deadline:
+        time.sleep(0.001)
+    # It came too late to take its lock before this fork, but will release that after it.
+    if not had_logging and (lock := getattr(sys.modules.get("logging"), "_lock", None)):
+        lock.acquire()
 
-    The caller may have a lock that a fork or another import needs, such as logging's or a module's.
-    Rather than deadlock, it then goes on unprotected, as any other import does.
-    """
-    outcome: list[bool] = []
+
+os.register_at_fork(before=_await_imports, after_in_child=_importers.clear)
+
+
+def _import(name: str) -> "ModuleType":
+    __import__(name)
+    return sys.modules[name]
+
+
+def _shadowed(folders: list[str]) -> set[str]:
+    """The standard modules whose names the program uses for its own, as in a `random.py`."""
+    names = set()
+    for folder in folders:
+        try:
+            files = os.listdir(folder or ".")
+        except (OSError, TypeError):
+            continue
+        for name in sys.stdlib_module_names.intersection(it.removesuffix(".py") for it in files):
+            path = os.path.join(folder, name)
+            if os.path.isfile(f"{path}.py") or os.path.isfile(f"{path}/__init__.py"):
+                names.add(name)
+    return names
+
+
+def _take_out(names: set[str]) -> "dict[str, ModuleType]":
+    found = [name for name in list(sys.modules) if name.partition(".")[0] in names]
+    return {name: sys.modules.pop(name) for name in found}
+
+
+def _import_past_shadows(name: str) -> "ModuleType":
+    """tensorhop gets the standard modules, and the program goes on getting its own."""
+    library = os.path.dirname(getattr(os, "__file__", ""))
+    before = sys.path[: sys.path.index(library)] if library in sys.path else []
+    # One that was imported from the library anyway is not hidden.
+    names = {
+        it
+        for it in _shadowed(before)
+        if it not in sys.builtin_module_names
+        and not str(getattr(sys.modules.get(it), "__file__", "")).startswith(f"{library}/")
+    }
+    if not names:
+        return _import(name)
+    own = _take_out(names)
+    sys.modules.update(_hidden)
+    sys.path.insert(0, library)
     try:
-        if name not in sys.modules:
-            # In one call, so that no signal handler raises between taking the lock and noting that.
-            outcome.extend(map(_importing.acquire, [True], [_LOCK_TIMEOUT_SECONDS]))
-        return importlib.import_module(name)
+        return _import(name)
     finally:
-        if outcome and outcome[0]:
-            _importing.release()
+        sys.path.remove(library)
+        _hidden.update(_take_out(names))
+        sys.modules.update(own)
 
 
-def load(name: str) -> ModuleType:
+def import_safely(name: str) -> "ModuleType":
+    """Import a module while forks on other threads wait. This never waits for a fork."""
+    if name in sys.modules:
+        return _import(name)
+    if "logging" in sys.modules and not _is_ahead_of_logging:
+        # A fork runs the newest handler first, and logging's takes a lock that many imports need.
+        _is_ahead_of_logging.append(True)
+        os.register_at_fork(before=_await_imports)
+    key = object()
+    try:
+        _importers[key] = _thread.get_ident()
+        return _import_past_shadows(name)
+    finally:
+        # No call, at which a signal handler could raise first.
+        _importers.pop(key, None)
+
+
+def load(name: str) -> "ModuleType":
     """The same for a module of this package."""
     return import_safely(f"{__package__}.{name}")
 
 
+class _Loaded(dict[str, object]):
+    def __missing__(self, name: str) -> object:
+        return self.setdefault(name, load(name))
+
+
 # For calls that are made often.
-loaded: Any = functools.cache(load)
+loaded: "Any" = _Loaded().__getitem__
 
 
 class _AfterImport:
@@ -56,8 +126,8 @@ class _AfterImport:
         # The thread and name of each search under way, which must not come back to this finder.
         self.searches: set[tuple[int, str]] = set()
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self.actions or (search := (threading.get_ident(), name)) in self.searches:
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
+        if name not in self.actions or (search := (_thread.get_ident(), name)) in self.searches:
             return None
         self.searches.add(search)
         try:
@@ -68,7 +138,7 @@ class _AfterImport:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_act(module: ModuleType) -> None:
+            def execute_and_act(module: "ModuleType") -> None:
                 execute(module)
                 # One loader can serve many modules.
                 for action in self.actions.pop(module.__name__, ()):
@@ -81,15 +151,11 @@ class _AfterImport:
 _after_import = _AfterImport()
 
 
-def when_imported(name: str, action: Callable[[Any], None]) -> None:
-    """Call `action` with a module, now or as its import ends. A program without it pays nothing.
-
-    The action must not use the functions above: another thread may be in there, waiting for this
-    very import.
-    """
+def when_imported(name: str, action: "Callable[[Any], None]") -> None:
+    """Call `action` with a module, now or as its import ends. A program without it pays nothing."""
     if sys.modules.get(name) is not None:
         # This waits for another thread that is still importing it.
-        action(importlib.import_module(name))
+        action(_import(name))
         return
     _after_import.actions.setdefault(name, []).append(action)
     if _after_import not in sys.meta_path:

@@ -196,3 +196,22 @@ def test_what_cannot_be_sent_still_raises():
     for send in (mp.Queue().put, mp.Pipe()[0].send):
         with pytest.raises((pickle.PicklingError, AttributeError)):
             send(lambda: 1)
+
+
+@pytest.mark.parametrize(
+    ("since", "definitions"),
+    [
+        ((3, 12), "type J[T] = dict[str, J[T]] | T\ndef f(x: J[int]): return J.__value__ and x"),
+        ((3, 14), "def f(x: Missing) -> Later: return x"),
+        (
+            (3, 14),
+            "import dataclasses\n@dataclasses.dataclass\nclass P:\n x: int\n n: Node = None\n"
+            + "def f(x): return P.__annotations__ and P(x).x",
+        ),
+        ((3, 15), "lazy from fractions import Fraction\ndef f(x): return int(Fraction(x))"),
+    ],
+)
+def test_what_newer_pythons_evaluate_late(since, definitions):
+    if sys.version_info < since:
+        pytest.skip("this Python has no such syntax")
+    assert with_a_spawned_pool(definitions, "print(pool.apply(f, (3,)))") == "3\n"

@@ -179,21 +179,13 @@ def test_a_closed_simple_queue_raises_what_either_kind_of_program_expects(error_
             call()
 
 
-def test_a_simple_queue_waits_for_a_reader_that_pauses(programs):
-    programs.run("pausing_reader.py", env={"TENSORHOP_BUDGET": "32MiB"})
-
-
-def test_a_simple_queue_that_nobody_reads_gives_up(programs):
-    programs.call(flood_with_no_reader, env={"TENSORHOP_BUDGET": "8MiB"})
-
-
-def flood_with_no_reader():
-    mp.queues._READER_SECONDS = 0.1
+def test_a_simple_queue_takes_what_a_pipe_would_and_one_message_more():
     jobs = mp.SimpleQueue()
-    jobs.put(bytes(5 << 20))
-    with pytest.raises(tensorhop.OutOfMemoryError):
-        jobs.put(bytes(5 << 20))
-    assert len(jobs.get()) == 5 << 20
+    for message in (tensorhop.empty(1 << 20, "u1"), bytes(60_000), bytes(5 << 20)):
+        jobs.put(message, False)
+    with pytest.raises(mp.queues.Full):
+        jobs.put(None, timeout=0.01)
+    assert [len(jobs.get()) for _ in range(3)] == [1 << 20, 60_000, 5 << 20]
 
 
 @pytest.mark.parametrize("name", ["maxsize", "name", "size", "closed", "_name"])

@@ -9,7 +9,17 @@ from support import ROOT
 PACKAGE = ROOT / "python/tensorhop"
 # Each may use those before it. A module belongs to the longest name that it starts with.
 ORDER = [
-    *("_native", "_errors", "_tracebacks", "_imports", "_libc", "_waiting", "cuda", "_stats"),
+    *(
+        "_native",
+        "_errors",
+        "_tracebacks",
+        "_imports",
+        "_libc",
+        "_on_drop",
+        "_waiting",
+        "cuda",
+        "_stats",
+    ),
     *("_patch", "_activity", "_frameworks", "_torch", "_pickle", "_share", "_channels", "_hooks"),
     *("_start", "multiprocessing", "distributed", "_patch.standard_classes", "_patch.install", ""),
     *("_cli", "__main__"),

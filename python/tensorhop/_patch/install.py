@@ -29,7 +29,8 @@ def install() -> None:
     folder to `PYTHONPATH`. It cannot be undone, and a second call does nothing more.
     """
     pass_to_children()
-    install_here()
+    _imports.when_imported("multiprocessing", install_in)
+    patches.apply_when_imported()
 
 
 def pass_to_children() -> None:
@@ -38,11 +39,18 @@ def pass_to_children() -> None:
         os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{paths}" if paths else _STARTUP
 
 
+def install_in(module: Any) -> None:
+    """For `multiprocessing` or `torch`, once it has been imported."""
+    if module.__name__ == "torch":
+        patches.apply_when_imported()
+    else:
+        _plant_everywhere(module)
+
+
 @functools.cache
-def install_here() -> None:
-    _imports.when_imported("multiprocessing", _plant_in_contexts)
+def _plant_everywhere(multiprocessing: Any) -> None:
+    _plant_in_contexts(multiprocessing)
     _imports.when_imported("multiprocessing.connection", _plant_in_connection)
-    patches.apply_when_imported()
 
 
 class _Installer:
@@ -54,7 +62,11 @@ class _Installer:
 
 @functools.cache
 def _standard_classes() -> Any:
-    module: Any = _imports.load("_patch.standard_classes")
+    """None if it can no longer be imported, as after `chroot` or `setuid`."""
+    try:
+        module: Any = _imports.load("_patch.standard_classes")
+    except (ImportError, OSError):
+        return None
     module.CHILDREN_CONFIG["tensorhop_installer"] = _Installer()
     return module
 
@@ -67,7 +79,7 @@ def _plant(patch: Patch, targets: dict[str, str]) -> None:
 
         def stub(*args: Any, **kwargs: Any) -> Any:
             # A destructor can call it when nothing can be imported any more.
-            if is_finalizing() and not load.cache_info().currsize:
+            if (is_finalizing() and not load.cache_info().currsize) or load() is None:
                 return standard(*args, **kwargs)
             return find(load())(*args, **kwargs)
 
@@ -104,6 +116,6 @@ def _rebind(pairs: list[tuple[object, object]]) -> None:
     new_for = {id(old): new for old, new in pairs}
     for names in gc.get_referrers(*(old for old, _ in pairs)):
         is_globals = type(names) is dict and "__builtins__" in names
-        if is_globals and names.get("__package__") != "tensorhop.multiprocessing":
+        if is_globals and not str(names.get("__package__")).startswith("tensorhop."):
             found = {key: value for key, value in names.copy().items() if id(value) in new_for}
             names.update({key: new_for[id(value)] for key, value in found.items()})

@@ -15,10 +15,8 @@ from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
-
 from .. import _frameworks
-from . import notebooks
+from . import lazy, notebooks
 
 _MAIN = "__main__", "__mp_main__"
 # In the receiver: each value that was set for a sender, by the id of its namespace and its name.
@@ -60,7 +58,7 @@ def _is_same_file(first: object, second: object) -> bool:
     return str(first).rpartition("/")[2] == str(second).rpartition("/")[2]
 
 
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
+class _Trial(lazy.Pickler):
     """Pickles to nowhere, and skips what would share a tensor or duplicate a descriptor."""
 
     def reducer_override(self, obj: Any) -> Any:

@@ -20,10 +20,8 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import cloudpickle  # type: ignore[import-untyped]
-
 from .._tracebacks import add_note
-from . import by_value
+from . import by_value, lazy
 
 # A global's pickle, and the globals that it refers into. One that does not pickle has no bytes.
 _Pickled = tuple[bytes, list[str]]
@@ -61,7 +59,7 @@ _arriving = _Arriving()
 
 
 def lend_reducers() -> Any:
-    return cloudpickle.Pickler(io.BytesIO())
+    return lazy.Pickler(io.BytesIO())
 
 
 def _main() -> dict[str, Any]:
@@ -101,7 +99,7 @@ class _ReceiversGlobals:
         return _main, ()
 
 
-class _Definition(cloudpickle.Pickler):  # type: ignore[misc]
+class _Definition(lazy.Pickler):
     """Pickles one global, and lists the others that it needs."""
 
     def __init__(self, value: object) -> None:

@@ -10,13 +10,14 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .. import _frameworks, _imports, _native
 from .._native import ByValue, InspectLevel, SendPolicy
 from .._patch import own_pickling
+from .._patch.registry import CONTEXTS
 from . import by_value, purity
 
 # A pickler passes an object of this size to `write` as it is, apart from its frames.
@@ -110,7 +111,7 @@ class _Pickler(pickle.Pickler):
     )
 
     def reduce(self, obj: Any) -> Any:
-        cls = type(obj)
+        cls: Any = type(obj)
         reducer = _REDUCERS.get(cls) or copyreg.dispatch_table.get(cls)
         runs_own_code = not _is_harmless(reducer) if reducer else _runs_own_code(cls)
         if runs_own_code or self.own_override:
@@ -129,8 +130,29 @@ class _Pickler(pickle.Pickler):
             return self._reduce_code(obj)
         if self.cloud and cls is functools.cached_property:
             return by_value.reduce_property(obj)
-        reducer = self.cloud and self.cloud.dispatch_table.get(cls)
-        return reducer(obj) if reducer else NotImplemented
+        if runs_own_code and cls not in copyreg.dispatch_table:
+            return self._reduce_own(obj)
+        if not self.cloud:
+            return NotImplemented
+        return (self.cloud.dispatch_table.get(cls) or self.cloud.reducer_override)(obj)
+
+    def _reduce_own(self, obj: Any) -> Any:
+        # A program that was not written for tensorhop gets the protocol and the types it knows.
+        is_unedited = CONTEXTS.is_applied and self.output.policy.replaces_torch_reducers
+        reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL if is_unedited else 5)
+        if type(reduced) is not tuple or len(reduced) < 2 or type(reduced[1]) is not tuple:
+            return reduced
+        if is_unedited and pickle.PickleBuffer in map(type, reduced[1]):
+            reduced = reduced[0], tuple(map(_as_in_band, reduced[1])), *reduced[2:]
+        if len(reduced) < 4:
+            return reduced
+        iterators = (it if it is None else self._settling(it) for it in reduced[3:5])
+        return *reduced[:3], *iterators, *reduced[5:]
+
+    def _settling(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            self.output.settle()
 
     def _reduce_code(self, obj: Any) -> Any:
         if type(obj) in copyreg.dispatch_table or not hasattr(obj, "__qualname__"):
@@ -162,6 +184,22 @@ class _Pickler(pickle.Pickler):
             return reduced
         _note_travel(obj, True)
         return *reduced[:5], functools.partial(_fill_class, reduced[5])
+
+
+class Call:
+    """Pickled, this arrives as the result of a call."""
+
+    def __init__(self, function: Any, *args: object) -> None:
+        self.reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
+
+
+def _as_in_band(obj: object) -> object:
+    if type(obj) is not pickle.PickleBuffer:
+        return obj
+    return Call(bytes if obj.raw().readonly else bytearray, obj)
 
 
 def _note_travel(cls: type, is_original: bool) -> bool:
@@ -247,17 +285,8 @@ def _is_usual() -> bool:
     return queues is None or own_pickling.is_usual_in(queues)
 
 
-class _Standard:
-    """Goes through the pickler of the standard queues, which the program has changed."""
-
-    def __init__(self, obj: object) -> None:
-        self.data = bytes(_queues_pickler().dumps(obj))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load_standard, (self.data,)
-
-
 def _load_standard(data: bytes) -> Any:
+    """The program has changed the standard queues' pickler, so that has made the message."""
     return _queues_pickler().loads(data)
 
 
@@ -266,7 +295,7 @@ def dumps(
 ) -> tuple[bytes, list[Any]]:
     """The pickle and the tensors. A long pickle is a count of its pieces, which come last."""
     if policy.replaces_torch_reducers and not _is_usual():
-        return pickle.dumps(_Standard(obj)), []
+        return pickle.dumps(Call(_load_standard, bytes(_queues_pickler().dumps(obj)))), []
     output = (_HostOutput if from_device else _MessageOutput)(policy)
     output.tensors, output.least_buffer = [], least_buffer
     output.dump(obj, policy.by_value)

@@ -51,7 +51,7 @@ def _is_mutable(obj: Any, seen: set[int]) -> bool:
     elif isinstance(obj, type):
         return by_value.is_unnamed(obj) and any("__call__" in vars(it) for it in obj.__mro__)
     elif type(obj) is by_value.CachedFunction:
-        parts = [obj.__wrapped__] if by_value.is_unnamed(obj) else []
+        parts = [vars(obj)["__wrapped__"]] if by_value.is_unnamed(obj) else []
     elif not isinstance(obj, types.FunctionType):
         return not by_value.is_found_by_name(obj)
     elif not by_value.is_unnamed(obj):

@@ -86,7 +86,7 @@ class TicketOutput(pickler.Output):
         """A plain `loads` is given no buffers. So an outer pickle brings them, as tickets."""
         self.dump(obj, wanted)
         if self.shared_buffers:
-            outer = _Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
+            outer = pickler.Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
             self.clear()
             self.settled = 0
             self.dump(outer, by_value.NOTHING)
@@ -103,16 +103,6 @@ class TicketOutput(pickler.Output):
         """For a pickle that will never be read."""
         for ticket in self.issued:
             _native.spend(ticket)
-
-
-class _Call:
-    """Pickled, this arrives as the result of a call."""
-
-    def __init__(self, function: Any, *args: object) -> None:
-        self.reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.reduced
 
 
 def _reduce_array(array: Any) -> Any:
@@ -155,7 +145,7 @@ def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
     with contextlib.suppress(OutOfMemoryError):
         to_child = heap_serves() and spawning.heap_for_child(_native.home())
         if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
-            inner = _Call(_native.HeapPickle, _Call(_redeem, to_child, ticket))
+            inner = pickler.Call(_native.HeapPickle, pickler.Call(_redeem, to_child, ticket))
     return _load_in_child, (spawning.heaps_for_child(popen), inner or output.joined())
 
 

@@ -13,7 +13,7 @@ from .. import _native
 from .._frameworks import TORCH, Sending
 from .._frameworks.generic import CUDA_DEVICE_TYPES
 from . import collecting, moving, other_devices, peers, private, record_stream
-from .attributes import Attributes
+from .attributes import Attributes, arrived
 from .moving import Move
 
 NUMBER = TORCH
@@ -164,7 +164,7 @@ def take_apart(obj: Any, sending: Sending) -> Any:
             state or None,
             None,
             None,
-            private.set_state,
+            _set_state,
         )
     return _take_bare_apart(bare)
 
@@ -221,6 +221,10 @@ def _restore_class(
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
     return private.make_subclass(cls, tensor, requires_grad)
+
+
+def _set_state(tensor: torch.Tensor, state: Any) -> None:
+    private.set_state(tensor, arrived(state))
 
 
 def _storage_of(whole: torch.Tensor) -> Any:

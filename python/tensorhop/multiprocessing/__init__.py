@@ -7,6 +7,8 @@ tensorhop's heap; the rest is the standard library's own.
 Importing this changes how `multiprocessing` pickles tensors, and where `share_memory_()` puts them.
 """
 
+import contextlib
+import functools
 import importlib.util
 import multiprocessing
 import sys
@@ -22,6 +24,7 @@ from multiprocessing import (
 )
 from typing import Any
 
+from .. import _frameworks, _imports
 from .._torch import patches as _torch_patches
 from . import _processes, _standard
 from ._prctl import _get_thread_name as _get_thread_name
@@ -100,6 +103,25 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _load_adapter(number: int, _module: object = None) -> None:
+    # One that cannot load says why when one of its tensors is sent.
+    with contextlib.suppress(Exception):
+        _frameworks.for_number(number)
+
+
+def _load_all() -> None:
+    """Later, an import could fail after `chroot` or `setuid`, or be half done at a fork."""
+    _imports.load("multiprocessing.pool")
+    _imports.load("multiprocessing._managers")
+    with contextlib.suppress(ImportError):  # Some builds of Python have no ctypes.
+        _imports.load("multiprocessing.sharedctypes")
+    for number in (_frameworks.BUFFER, _frameworks.GENERIC):
+        _load_adapter(number)
+    for name, number in (("numpy", _frameworks.NUMPY), ("torch", _frameworks.TORCH)):
+        _imports.when_imported(name, functools.partial(_load_adapter, number))
+
+
 sys.meta_path.append(_standard.Finder(__name__))
 _processes.share_heap_with_children()
 _torch_patches.apply_when_imported()
+_load_all()

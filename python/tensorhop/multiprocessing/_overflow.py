@@ -58,6 +58,8 @@ class Feeder:
     def __init__(self, queue: Any) -> None:
         self.queue, self.waiting = queue, collections.deque[Any]()
         self.is_abandoned, self.sent = False, 0
+        # Whether the oldest is in the queue already, and so must not count twice.
+        self.is_awaiting_fetch = False
         self.thread = threading.Thread(target=self._run, name="QueueFeederThread", daemon=True)
         self.thread.start()
         # As in the standard library, this comes after the children have been joined.
@@ -78,6 +80,7 @@ class Feeder:
             except Exception as error:  # noqa: BLE001 - the queue reports it, as the standard one does
                 self.queue._on_queue_feeder_error(error, self.waiting[0])
             self.waiting.popleft()
+            self.is_awaiting_fetch = False
             self.sent += 1
         self.at_exit.cancel()
         if self.queue._counts_tasks:
@@ -100,9 +103,7 @@ class Feeder:
                 if not is_at_maxsize(self.queue):
                     parcel = parcel or Parcel(obj)
                 time.sleep(_POLL_SECONDS)
-        if parcel:
-            # It is in the queue now, so it must not count twice.
-            self.waiting[0] = _IN_THE_QUEUE
+        self.is_awaiting_fetch = True
         while parcel and self._is_wanted() and not parcel.is_fetched.wait(LONGEST_SLEEP):
             pass
 
@@ -118,7 +119,6 @@ class Feeder:
         self.is_abandoned = True
 
 
-_IN_THE_QUEUE = object()
 # By the id of the queue.
 _feeders: dict[int, Feeder] = {}
 _lock = threading.RLock()
@@ -136,10 +136,14 @@ os.register_at_fork(after_in_child=_forget)
 
 def unsent(queue: object) -> int:
     """How many messages this process has put that are not in the queue yet."""
-    with contextlib.suppress(KeyError, IndexError):
-        waiting = _feeders[id(queue)].waiting
-        return len(waiting) - (waiting[0] is _IN_THE_QUEUE)
-    return 0
+    feeder = _feeders.get(id(queue))
+    return max(len(feeder.waiting) - feeder.is_awaiting_fetch, 0) if feeder else 0
+
+
+def await_next(queue: _native.Queue) -> None:
+    """Wait while the queue is empty only because this process's feeder has yet to send."""
+    while id(queue) in _feeders and unsent(queue) and not _native.Queue.qsize(queue):
+        time.sleep(_POLL_SECONDS)
 
 
 def is_at_maxsize(queue: _native.Queue) -> bool:

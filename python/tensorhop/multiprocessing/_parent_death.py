@@ -13,6 +13,7 @@ Children share one pipe, to spare their parent's descriptors, and each opens it 
 of its own. But before Linux 5.6 one reader's end signals the others, so there none is shared.
 """
 
+import contextlib
 import fcntl
 import os
 import re
@@ -20,6 +21,8 @@ import threading
 import weakref
 from multiprocessing import reduction
 from typing import Any
+
+from .._on_drop import OnDrop
 
 # Each under a key of its own, since a forked child reuses the numbers that it has closed.
 _write_ends: dict[object, int] = {}
@@ -37,25 +40,29 @@ def _close_write_end(key: object) -> None:
         os.close(fd)
 
 
+def _end_fork() -> None:
+    # The fork may have begun before this module was imported.
+    with contextlib.suppress(RuntimeError):
+        _listing.release()
+
+
 def _after_fork() -> None:
     global _followed
     _followed = None
     _shared.clear()
-    _listing.release()
+    _end_fork()
     for key in list(_write_ends):
         _close_write_end(key)
 
 
-os.register_at_fork(
-    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_after_fork
-)
+os.register_at_fork(before=_listing.acquire, after_in_parent=_end_fork, after_in_child=_after_fork)
 
 
 class _WriteEnd:
     def __init__(self, fd: int) -> None:
         key = object()
         _write_ends[key] = fd
-        weakref.finalize(self, _close_write_end, key).atexit = False
+        OnDrop(self, _close_write_end, key)
 
 
 class ParentPipe:
@@ -68,8 +75,7 @@ class ParentPipe:
         with _listing:
             self._read_end, write_end = os.pipe()
             self._write_end = _WriteEnd(write_end)
-        self._closing = weakref.finalize(self, os.close, self._read_end)
-        self._closing.atexit = False
+        self._closing = OnDrop(self, os.close, self._read_end)
 
     @classmethod
     def for_child(cls) -> "ParentPipe":
@@ -88,11 +94,11 @@ class ParentPipe:
 
     def __setstate__(self, passed: Any) -> None:
         self._read_end = passed.detach()
-        self._closing = weakref.finalize(self, os.close, self._read_end)
+        self._closing = OnDrop(self, os.close, self._read_end)
 
     def hold_for(self, process: object) -> None:
         """In the parent: keep it open while `process` lives. A running child's always does."""
-        weakref.finalize(process, id, self if _CAN_SHARE else self._write_end).atexit = False
+        OnDrop(process, id, self if _CAN_SHARE else self._write_end)
 
     def follow(self, number: int) -> None:
         """In the child: get this signal when the parent ends, or now if it has ended already."""

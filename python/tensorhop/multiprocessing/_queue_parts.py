@@ -8,6 +8,7 @@ import io
 import pickle
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing import BufferTooShort
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, Self
@@ -149,6 +150,20 @@ class NoLock:
 
     def __exit__(self, *error: object) -> None:
         pass
+
+
+class Gauge:
+    """Stands in for a standard object's private semaphore, and can only be read."""
+
+    def __init__(self, read: Callable[[], int]) -> None:
+        self.get_value = self._get_value = read
+
+    @property
+    def _semlock(self) -> Self:
+        return self
+
+    def _is_zero(self) -> bool:
+        return self.get_value() == 0
 
 
 class Room(NoLock):

@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 from collections.abc import Callable, Iterable
-from multiprocessing import context, process
+from multiprocessing import context, process, resource_tracker
 from multiprocessing import queues as standard_queues
 from typing import Any, TypeVar
 
@@ -20,11 +20,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _sharedctypes() -> Any:
-    """It loads on first use, since ctypes is slow to import."""
+    """Some builds of Python have no ctypes."""
     return _imports.load("multiprocessing.sharedctypes")
 
 
-def _or_standard(pickles: bool = False) -> Callable[[F], F]:
+def _share_tracker(ctx: Any) -> None:
+    """Start the resource tracker where a standard semaphore would, so that forks have it in common.
+
+    A worker that started its own would have its `SharedMemory` unlinked as it exits.
+    """
+    method = ctx.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if method in ("spawn", "forkserver"):
+        resource_tracker.ensure_running()
+
+
+def _or_standard(pickles: bool = False, has_semaphore: bool = True) -> Callable[[F], F]:
     """Have a context's method give the standard library's object where ours would differ.
 
     That is so without a heap. And only the standard queues and pools call a pickler that the
@@ -37,6 +47,8 @@ def _or_standard(pickles: bool = False) -> Callable[[F], F]:
         @functools.wraps(ours)
         def make(self: Any, *args: Any, **kwargs: Any) -> Any:
             serves = heap_serves() and (not pickles or own_pickling.is_usual_in(standard_queues))
+            if serves and has_semaphore:
+                _share_tracker(self)
             return (ours if serves else standard)(self, *args, **kwargs)
 
         return make
@@ -155,12 +167,12 @@ class BaseContext(context.BaseContext):
         """Return a barrier, which breaks if a party dies while it waits."""
         return synchronize.Barrier(parties, action, timeout, ctx=self.get_context())
 
-    @_or_standard()
+    @_or_standard(has_semaphore=False)
     def RawValue(self, typecode_or_type: Any, *args: Any) -> Any:
         """Return a ctypes object in shared memory."""
         return _sharedctypes().RawValue(typecode_or_type, *args)
 
-    @_or_standard()
+    @_or_standard(has_semaphore=False)
     def RawArray(self, typecode_or_type: Any, size_or_initializer: Any) -> Any:
         """Return a ctypes array in shared memory."""
         return _sharedctypes().RawArray(typecode_or_type, size_or_initializer)
@@ -176,12 +188,12 @@ class BaseContext(context.BaseContext):
         ctx = self.get_context()
         return _sharedctypes().Array(typecode_or_type, size_or_initializer, lock=lock, ctx=ctx)
 
-    @_or_standard()
+    @_or_standard(has_semaphore=False)
     def Pipe(self, duplex: bool = True) -> tuple[connection.Connection, connection.Connection]:
         """Return the two ends of a pipe."""
         return connection.pipe_for(self, duplex)
 
-    @_or_standard()
+    @_or_standard(has_semaphore=False)
     def Manager(self) -> Any:
         """Return a manager that has been started."""
         return _imports.load("multiprocessing._managers").start(self.get_context())

@@ -18,7 +18,7 @@ from .._channels.queue import BaseQueue, native_maxsize
 from .._errors import OutOfMemoryError
 from .._pickle import by_value, spawning
 from . import _overflow, _standard
-from ._queue_parts import Buffer, End, NoLock, Room, closed_error
+from ._queue_parts import Buffer, End, Gauge, NoLock, Room, closed_error
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 __getattr__ = _standard.fallback("multiprocessing.queues")
@@ -121,6 +121,11 @@ class Queue(_Queue, standard.Queue):  # type: ignore[misc, type-arg]
         """The number of messages in the queue, with those that this process has yet to feed it."""
         return _native.Queue.qsize(self) + _overflow.unsent(self)
 
+    def empty(self) -> bool:
+        """Return whether the queue has no message. If it has, `get_nowait` finds that."""
+        _overflow.await_next(self)
+        return super().empty()
+
     def join_thread(self) -> None:
         """Wait until all that this process has put is in the queue."""
         if not self._joincancelled:
@@ -190,6 +195,7 @@ class JoinableQueue(Queue, standard.JoinableQueue):  # type: ignore[misc, type-a
     """`multiprocessing.JoinableQueue`."""
 
     _counts_tasks = True
+    _unfinished_tasks = _Part(lambda queue: Gauge(queue._unfinished))
 
     def task_done(self) -> None:
         """Note that a message that was taken has been dealt with."""

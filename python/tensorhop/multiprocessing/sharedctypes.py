@@ -13,6 +13,7 @@ from multiprocessing import context, heap, reduction, sharedctypes
 from typing import Any
 
 from .. import _libc, _native
+from .._on_drop import OnDrop
 from .._pickle import spawning
 from . import _standard
 from .synchronize import RLock
@@ -30,7 +31,7 @@ class _File:
     """It is handed out from start to end, once, and goes when the last value in it does."""
 
     def __init__(self, fd: int, size: int) -> None:
-        weakref.finalize(self, os.close, fd).atexit = False
+        OnDrop(self, os.close, fd)
         os.ftruncate(fd, size)
         self.fd, self.memory, self.used = fd, mmap.mmap(fd, size), 0
 

@@ -1,7 +1,6 @@
 """Starting a group of processes, and ending them all when one fails, as PyTorch's `spawn` does."""
 
 import contextlib
-import logging
 import os
 import pickle
 import signal
@@ -15,7 +14,7 @@ from multiprocessing import connection, util
 from queue import Empty
 from typing import Any
 
-from .. import _native
+from .. import _imports, _native
 from . import _parent_death, _standard, queues
 from ._failures import ProcessException, ProcessExitedException, ProcessRaisedException
 from ._prctl import _prctl_pr_set_pdeathsig
@@ -30,13 +29,23 @@ __all__ = [
     "spawn",
     "start_processes",
 ]
-__getattr__ = _standard.fallback("multiprocessing.spawn")
+_from_standard = _standard.fallback("multiprocessing.spawn")
 
 ENV_VAR_PARALLEL_START = "TORCH_MP_PARALLEL_START"
-# Programs configure this logger by its name, and match on its lines.
-log = logging.getLogger("torch.multiprocessing.spawn")
 
 _SECONDS_TO_TERMINATE = 30.0
+
+
+def _log() -> Any:
+    """Programs configure this logger by its name, and match on its lines.
+
+    Importing `logging` sooner would change the order of the program's exit handlers.
+    """
+    return _imports.import_safely("logging").getLogger("torch.multiprocessing.spawn")
+
+
+def __getattr__(name: str) -> Any:
+    return _log() if name == "log" else _from_standard(name)
 
 
 def _new_error_file() -> str:
@@ -134,13 +143,13 @@ class ProcessContext:
     def _end_all(self, grace_period: float | None) -> None:
         self._join_procs_with_timeout(grace_period or 0.0)
         for process in self._running():
-            log.warning("Terminating process %s via signal SIGTERM", process.pid)
+            _log().warning("Terminating process %s via signal SIGTERM", process.pid)
             process.terminate()
         self._join_procs_with_timeout(
             _SECONDS_TO_TERMINATE if grace_period is None else grace_period
         )
         for process in self._running():
-            log.warning(
+            _log().warning(
                 "Unable to shutdown process %s via SIGTERM , forcefully exiting via SIGKILL",
                 process.pid,
             )
@@ -208,7 +217,7 @@ def start_processes(
     if start_method == "forkserver" and os.environ.get(ENV_VAR_PARALLEL_START) == "1":
         from concurrent.futures import ThreadPoolExecutor
 
-        log.info("Starting processes in parallel.")
+        _log().info("Starting processes in parallel.")
         with ThreadPoolExecutor(max(nprocs, 1)) as threads:
             processes = list(threads.map(start, range(nprocs)))
     else:

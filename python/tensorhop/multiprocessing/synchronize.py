@@ -11,11 +11,12 @@ from collections.abc import Callable
 from multiprocessing import context, util
 from multiprocessing import synchronize as standard
 from threading import BrokenBarrierError
-from typing import Any, Self
+from typing import Any
 
 from .. import _native
 from .._pickle import spawning
 from . import _standard
+from ._queue_parts import Gauge
 
 __all__ = ["BoundedSemaphore", "Condition", "Event", "Lock", "RLock", "Semaphore"]
 __getattr__ = _standard.fallback("multiprocessing.synchronize")
@@ -90,26 +91,12 @@ class RLock(SemLock, standard.RLock):
         self._bind(_native.SemLock.create(RECURSIVE_MUTEX, 1, None))
 
 
-class _Gauge:
-    """Stands in for one of the standard condition's semaphores, and can only be read."""
-
-    def __init__(self, read: Callable[[], int]) -> None:
-        self.get_value = self._get_value = read
-
-    @property
-    def _semlock(self) -> Self:
-        return self
-
-    def _is_zero(self) -> bool:
-        return self.get_value() == 0
-
-
 class Condition(standard.Condition):
     """`multiprocessing.Condition`. A killed waiter neither blocks `notify` nor uses one up."""
 
     _make_methods: Callable[[], None]
     # A waiter stops counting as asleep in the step that wakes it, so nothing is ever in between.
-    _woken_count = _wait_semaphore = _Gauge(lambda: 0)
+    _woken_count = _wait_semaphore = Gauge(lambda: 0)
 
     def __init__(self, lock: Any = None, *, ctx: object = None) -> None:
         self._lock: Any = lock or RLock()
@@ -125,8 +112,8 @@ class Condition(standard.Condition):
         self._make_methods()
 
     @property
-    def _sleeping_count(self) -> _Gauge:
-        return _Gauge(self._waiters.waiting)
+    def _sleeping_count(self) -> Gauge:
+        return Gauge(self._waiters.waiting)
 
     def wait(self, timeout: float | None = None) -> bool:
         lock, waiters = self._lock, self._waiters
@@ -161,6 +148,10 @@ class Event(_native.Event, standard.Event):
 
     def __init__(self, *, ctx: object = None) -> None:
         self._create()
+
+    @property
+    def _flag(self) -> Gauge:
+        return Gauge(lambda: int(self.is_set()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return spawning.reduce_channel(self, vars(self))

@@ -10,11 +10,10 @@ import signal
 import subprocess
 import sys
 import threading
-import types
 
 import numpy as np
 import tensorhop
-from support import DEADLINE, wait_until
+from support import DEADLINE
 from tensorhop import _imports, _native
 
 
@@ -85,7 +84,7 @@ def imports_delay_forks(call, folder):
         import asyncio
 
         finish = asyncio.new_event_loop().run_until_complete
-    _Watcher(lambda name: imports.append((name, _imports._importing._is_owned())))
+    _Watcher(lambda name: imports.append((name, bool(_imports._importers))))
     finish(_FIRST_CALLS[call](folder))
     exposed = [name for name, is_protected in imports if not is_protected]
     assert imports and not exposed, exposed
@@ -118,23 +117,17 @@ def fork_during_an_import():
     thread.join()
 
 
-def _another_thread_has_the_lock():
-    is_free = _imports._importing.acquire(blocking=False)
-    if is_free:
-        _imports._importing.release()
-    return not is_free
-
-
 def first_call_inside_loggings_lock():
     import logging.config
 
     faulthandler.dump_traceback_later(DEADLINE, exit=True)
-    _imports._LOCK_TIMEOUT_SECONDS = 0.05
+    is_forking = threading.Event()
+    os.register_at_fork(before=is_forking.set)
     forker = threading.Thread(target=_fork)
 
     def make_handler():
         forker.start()
-        wait_until(_another_thread_has_the_lock, "the fork's wait for logging")
+        is_forking.wait()
         return logging.handlers.QueueHandler(tensorhop.Queue())
 
     logging.config.dictConfig({"version": 1, "handlers": {"queue": {"()": make_handler}}})
@@ -147,10 +140,10 @@ def interrupted_imports():
 
     signal.signal(signal.SIGALRM, interrupt)
     # Python's own import machinery is not under test, and need not survive this.
-    _imports.importlib = types.SimpleNamespace(import_module=str)
+    _imports._import_past_shadows = str
     for turn in range(3000):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, (1 + turn % 50) * 1e-6)
             while True:
                 _imports.import_safely("absent")
-        assert not _imports._importing._is_owned()
+        assert not _imports._importers

@@ -195,6 +195,10 @@ impl Queue {
         this.get().send(kind!(inner, Queue), &mut call, obj, &Turn::default())
     }
 
+    fn _unfinished(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Ok(kind!(Channel::held(this.as_super())?, Queue).unfinished())
+    }
+
     fn _add_task(this: &Bound<'_, Self>) -> PyResult<()> {
         let inner = Channel::held(this.as_super())?;
         Call::new(this.py()).run(|deadline| kind!(inner, Queue).add_task(deadline))

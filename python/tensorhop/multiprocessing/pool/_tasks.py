@@ -6,7 +6,6 @@ import functools
 import multiprocessing
 import os
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import pool
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from ... import _native
 from ..._errors import OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
 from ..._native import SendPolicy
+from ..._on_drop import OnDrop
 from ..._pickle import by_value, spawning, tickets
 from ..._tracebacks import add_note, with_frames_as_notes, without_frames
 from ..._waiting import attempts, is_readable
@@ -34,7 +34,7 @@ class Notifier:
 
     def __init__(self) -> None:
         self._reader = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._reader).atexit = False
+        OnDrop(self, os.close, self._reader)
 
     def put(self, _nothing: None) -> None:
         os.eventfd_write(self._reader, 1)

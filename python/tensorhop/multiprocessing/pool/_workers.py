@@ -4,9 +4,9 @@ import functools
 import os
 import signal
 import time
-import weakref
 from typing import Any, NamedTuple
 
+from ..._on_drop import OnDrop
 from .._parent_death import ParentPipe
 from ..synchronize import Event
 from ._tasks import Caller, WorkerEnd
@@ -99,7 +99,7 @@ class Workers:
         # The failed starts of each dead worker that has not been replaced yet.
         self.vacancies: list[int] = []
         self.always_readable = os.open(os.devnull, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.always_readable).atexit = False
+        OnDrop(self, os.close, self.always_readable)
 
     def new(self, ctx: Any, *, target: Any, args: tuple[Any, ...]) -> Any:
         """The pool asks for one whenever a worker has ended, so now is when to look for those."""

@@ -198,6 +198,11 @@ impl Queue {
         if self.channel.settings().is_shut_down.get() == 0 { Ok(()) } else { Err(Error::ShutDown) }
     }
 
+    /// How many tasks `join` is waiting for.
+    pub fn unfinished(&self) -> u64 {
+        self.state().unfinished.get()
+    }
+
     /// Counts a task that has no message, so that `join` also waits for what is yet to be put.
     pub fn add_task(&self, deadline: &Deadline<'_>) -> Result<()> {
         let mut txn = self.channel.begin(Side::Adding, deadline)?;

@@ -1,0 +1,220 @@
+"""Programs that print the same with and without `tensorhop run`."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+
+HISTORY = []
+
+
+def _tasks():
+    seen, count = [], 0
+
+    def counting(x):
+        nonlocal count
+        count += 1
+
+    class Recorder:
+        def __call__(self, x):
+            self.last = x
+
+        def record(self, x):
+            self.last = x
+
+    append, recorder = seen.append, Recorder()
+    yield lambda x: seen.append(x)
+    yield lambda x: append(x)
+    yield lambda x, into=seen: into.append(x)
+    yield lambda x: HISTORY.append(x)
+    yield from (counting, recorder, recorder.record)
+
+
+def tasks_with_side_effects_raise():
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    with multiprocessing.Pool(1) as pool, ProcessPoolExecutor(1) as executor:
+        for task in _tasks():
+            for run in (pool.map, executor.map):
+                try:
+                    list(run(task, [1]))
+                except (AttributeError, pickle.PicklingError) as error:
+                    print(type(error), str(error).partition(" at 0x")[0])
+                    if "tensorhop" in sys.modules:
+                        assert "tensorhop.get_context()" in "".join(error.__notes__)
+
+
+class _Buffer:
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce_ex__(self, protocol):
+        return _Buffer, (pickle.PickleBuffer(self.data) if protocol >= 5 else self.data,)
+
+
+class _Frames(list):
+    def __reduce__(self):
+        import numpy as np
+
+        def frames(scratch):
+            for level in range(6):
+                scratch[:] = level
+                yield from (scratch[:], None, None)
+
+        return list, (), None, frames(np.empty(1 << 15))
+
+
+def own_reductions_arrive_as_written():
+    import multiprocessing
+
+    queue = multiprocessing.Queue()
+    queue.put([_Buffer(bytes(1 << 20)), _Buffer(bytearray(1 << 20))])
+    print([type(each.data) for each in queue.get()])
+    queue.put(_Frames())
+    print([frame[-1] for frame in queue.get()[::3]])
+
+
+def _fill(tensor):
+    tensor.fill_(1)
+
+
+def torch_reducers_can_be_removed_or_outranked():
+    from multiprocessing.reduction import ForkingPickler
+
+    import torch
+    import torch.multiprocessing as mp
+
+    tensor = torch.zeros(2)
+    tensor.unloadable = _Unloadable()
+    with mp.Pool(1) as pool:
+        pool.apply(_fill, (tensor,))
+        print(tensor)
+        ForkingPickler.reducer_override = lambda *_: NotImplemented
+        pool.apply(torch.Tensor.add_, (tensor, 1))
+        print(tensor)
+        del ForkingPickler.reducer_override
+        for cls in torch._storage_classes:
+            ForkingPickler._extra_reducers.pop(cls, None)
+        pool.apply(_fill, (private := torch.zeros(2),))
+        print(private, private.is_shared())
+
+
+class _Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def _echo(queue, simple):
+    simple.put(queue.get())
+
+
+def messages_larger_than_the_budget():
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    os.environ["TENSORHOP_BUDGET"], data = "4MiB", bytes(8 << 20)
+    queue, simple = multiprocessing.Queue(), multiprocessing.SimpleQueue()
+    queue.put(data)
+    queue.put("next")
+    multiprocessing.Process(target=_echo, args=(queue, simple)).start()
+    print(simple.get() == data, queue.get())
+    with ProcessPoolExecutor(1) as executor:
+        print(executor.submit(bytes, data).result() == data)
+
+
+def _put_all(queue, data):
+    for number in range(20):
+        queue.put((number, data))
+
+
+def a_backlog_keeps_its_order_count_and_bound():
+    import multiprocessing
+    from queue import Full
+
+    os.environ["TENSORHOP_BUDGET"], data = "8MiB", bytes(1 << 20)
+    queue = multiprocessing.JoinableQueue(20)
+    _put_all(queue, data)
+    print(queue.qsize(), queue.full(), queue._unfinished_tasks._semlock._is_zero())
+    try:
+        queue.put(None, timeout=0.01)
+    except Full:
+        print("full")
+    (joiner := threading.Thread(target=queue.join)).start()
+    for _ in range(20):
+        print(queue.get()[0], joiner.is_alive())
+        queue.task_done()
+    joiner.join()
+    (writer := multiprocessing.Process(target=_put_all, args=(queue, data))).start()
+    time.sleep(0.3)
+    print([queue.get()[0] for _ in range(20)])
+    writer.join()
+
+
+def small_messages_fill_a_pipe():
+    import multiprocessing
+
+    queue = multiprocessing.SimpleQueue()
+    for _ in range(6000):
+        queue.put(None)
+    print(sum(queue.get() is None for _ in range(6000)))
+
+
+def _lose_the_library():
+    sys.meta_path[:] = [finder for finder in sys.meta_path if "Path" not in repr(finder)]
+
+
+def imports_fail_before_the_first_use():
+    import multiprocessing.popen_fork
+    import multiprocessing.queues
+    import multiprocessing.synchronize
+
+    _lose_the_library()
+    (queue := multiprocessing.get_context("fork").Queue()).put(1)
+    print(queue.get())
+
+
+def imports_fail_after_the_first_use():
+    import multiprocessing.pool
+    import multiprocessing.popen_fork
+    import multiprocessing.queues
+    import multiprocessing.sharedctypes
+
+    import numpy as np
+
+    context = multiprocessing.get_context("fork")
+    context.Lock()
+    np.random.default_rng()
+    _lose_the_library()
+    with context.Pool(1) as pool:
+        print(pool.apply(np.sum, (np.ones(1 << 18),)), context.RawValue("i", 1).value)
+
+
+def own_modules_have_standard_names(folder):
+    for name in ("random", "typing", "contextlib"):
+        sys.modules.pop(name, None)
+        with open(f"{folder}/{name}.py", "w") as file:
+            file.write("MINE = True")
+    sys.path.insert(0, folder)
+    import multiprocessing
+
+    child = multiprocessing.get_context("fork").Process(target=print, args=("child",))
+    child.start()
+    child.join()
+    print([__import__(name).MINE for name in ("random", "typing", "contextlib")])
+    assert "tensorhop" not in sys.modules or "tensorhop.multiprocessing.pool" in sys.modules
+
+
+def _has_a_tracker(names):
+    from multiprocessing import resource_tracker
+
+    names.put(resource_tracker._resource_tracker._fd is not None)
+
+
+def forks_have_the_resource_tracker_in_common():
+    import multiprocessing
+
+    names = multiprocessing.get_context("forkserver").Queue()
+    multiprocessing.get_context("fork").Process(target=_has_a_tracker, args=(names,)).start()
+    print(names.get())

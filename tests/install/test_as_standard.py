@@ -1,0 +1,63 @@
+"""Where `tensorhop run` could differ from plain Python: hooks, tasks, backlogs and imports."""
+
+import subprocess
+import sys
+
+import pytest
+from support.command import RUN
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tasks_with_side_effects_raise",
+        "own_reductions_arrive_as_written",
+        "torch_reducers_can_be_removed_or_outranked",
+        "messages_larger_than_the_budget",
+        "a_backlog_keeps_its_order_count_and_bound",
+        "small_messages_fill_a_pipe",
+        "imports_fail_before_the_first_use",
+        "imports_fail_after_the_first_use",
+        "forks_have_the_resource_tracker_in_common",
+    ],
+)
+def test_a_program_prints_the_same(programs, name):
+    expected = programs.run(f"as_standard:{name}")
+    assert expected and programs.run(f"as_standard:{name}", launcher=RUN) == expected
+
+
+@pytest.mark.parametrize("launcher", [(), RUN])
+def test_a_program_keeps_its_modules_that_have_standard_names(programs, tmp_path, launcher):
+    output = programs.run(
+        "as_standard:own_modules_have_standard_names", tmp_path, launcher=launcher
+    )
+    assert output == "child\n[True, True, True]\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("launcher", [(), ("-m", "cProfile", "-o", "/dev/null")])
+def test_a_lambda_has_the_worker_s_globals(programs, method, launcher):
+    assert programs.run("lambda_globals.py", method, launcher=launcher) == "done\n"
+
+
+def test_a_python_that_starts_imports_next_to_nothing():
+    def modules(*launcher):
+        command = [sys.executable, *launcher, "-c", "import sys; print(*sys.modules)"]
+        return set(subprocess.check_output(command, text=True).split())
+
+    assert modules(*RUN) - modules() <= {"tensorhop._imports", "sitecustomize"}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="older Pythons do not warn")
+def test_a_fork_warns_only_of_the_program_s_threads(programs):
+    programs.run_source("""
+        import os, threading, warnings, tensorhop
+        (queue := tensorhop.Queue()).put(bytes(64 << 20))
+        queue.get()
+        assert len(os.listdir("/proc/self/task")) > 1
+        for count in range(2):
+            with warnings.catch_warnings(record=True, action="always") as seen:
+                os.fork() or os._exit(0)
+            assert len(seen) == count
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """)
