@@ -43,7 +43,7 @@ class _Common(tickets.TicketOutput):
         super().__init__()
         # What each worker's own pickle must bring, in the order of the gaps.
         self.left_out: list[Any] = []
-        self.is_reusable = True
+        self.is_reusable, self.settled_buffers = True, 0
         self.fd: int | None = None
 
     def move_to_file(self) -> None:
@@ -68,6 +68,17 @@ class _Common(tickets.TicketOutput):
         if reduced is NotImplemented and adapter.NUMBER != _frameworks.NUMPY:
             self.is_reusable = False
         return reduced
+
+    def settle(self) -> None:
+        super().settle()
+        start, self.settled_buffers = self.settled_buffers, len(self.left_out)
+        for index, left in enumerate(self.left_out[start:], start):
+            if type(left) is pickle.PickleBuffer and not _native.is_shared_buffer(
+                flat := left.raw(), _native.SendPolicy.DROP_IN
+            ):
+                self.left_out[index] = pickle.PickleBuffer(
+                    (bytes if flat.readonly else bytearray)(flat)
+                )
 
     def _issue(self, obj: object) -> tuple[Any, ...]:
         self.left_out.append(_Reduced(tickets.TicketOutput()._issue, obj))

@@ -113,6 +113,8 @@ def _load_all() -> None:
     """Later, an import could fail after `chroot` or `setuid`, or be half done at a fork."""
     _imports.load("multiprocessing.pool")
     _imports.load("multiprocessing._managers")
+    _imports.load("_start.spawning")
+    _imports.load("_start.datasets")
     with contextlib.suppress(ImportError):  # Some builds of Python have no ctypes.
         _imports.load("multiprocessing.sharedctypes")
     for number in (_frameworks.BUFFER, _frameworks.GENERIC):

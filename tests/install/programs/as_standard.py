@@ -122,6 +122,8 @@ def messages_larger_than_the_budget():
     print(simple.get() == data, queue.get())
     with ProcessPoolExecutor(1) as executor:
         print(executor.submit(bytes, data).result() == data)
+    with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+        print(pool.map(bytes, [data, data]) == [data, data])
 
 
 def _put_all(queue, data):
@@ -192,7 +194,7 @@ def imports_fail_after_the_first_use():
 
 
 def own_modules_have_standard_names(folder):
-    for name in ("random", "typing", "contextlib"):
+    for name in ("random", "typing", "queue"):
         sys.modules.pop(name, None)
         with open(f"{folder}/{name}.py", "w") as file:
             file.write("MINE = True")
@@ -202,7 +204,7 @@ def own_modules_have_standard_names(folder):
     child = multiprocessing.get_context("fork").Process(target=print, args=("child",))
     child.start()
     child.join()
-    print([__import__(name).MINE for name in ("random", "typing", "contextlib")])
+    print([__import__(name).MINE for name in ("random", "typing", "queue")])
     assert "tensorhop" not in sys.modules or "tensorhop.multiprocessing.pool" in sys.modules
 
 

@@ -22,6 +22,6 @@ if __name__ == "__main__":
         assert pool.apply(scaled, (1,)) == 10
         for offset in range(2):
             assert pool.apply(lambda: SCALE + offset) == 10 + offset  # noqa: B023
-        if "cProfile" not in sys.modules:
+        if vars(sys.modules["__main__"]) is globals():
             assert not pool.apply(lambda: GUARD.locked())
     print("done")

@@ -14,9 +14,12 @@ from ... import _native
 from ..._errors import OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
 from ..._native import SendPolicy
 from ..._on_drop import OnDrop
+from ..._patch.registry import CONTEXTS
 from ..._pickle import by_value, spawning, tickets
 from ..._tracebacks import add_note, with_frames_as_notes, without_frames
 from ..._waiting import attempts, is_readable
+from .._overflow import Parcel
+from .._parent_death import parent_has_ended
 
 # Other messages wait meanwhile, so a run of errors is waited out for only this long in all.
 _LONGEST_WAIT = 4.0
@@ -118,7 +121,9 @@ class Caller:
                 return self.tasks._begin(task, self.tracker, None)
             except OutOfMemoryError:
                 if not others_wait:
-                    raise
+                    if not CONTEXTS.is_applied:
+                        raise
+                    return self.tasks._begin(Parcel(task), self.tracker, None)
                 # One that can never fit is refused at once.
                 time.sleep(_RETRY_SECONDS)
 
@@ -235,10 +240,16 @@ class WorkerEnd:
             return None, None, _raise, (error,), {}
 
     def put(self, answer: tuple[Any, Any, Any]) -> None:
+        parcel = None
         try:
             self.server.answer(0, answer[2])
         except OutOfMemoryError as error:
+            # A program that was not written for tensorhop knows of no budget.
+            unsent = Parcel(answer[2]) if CONTEXTS.is_applied else None
             # The standard worker would send the result's `repr`, which is no smaller.
             with contextlib.suppress(OutOfMemoryError):
-                self.server.answer(0, (False, error))
+                self.server.answer(0, unsent or (False, error))
+                parcel = unsent
         self.server.deliver_and_wait()
+        while parcel and not (parcel.is_fetched.wait(_RETRY_SECONDS) or parent_has_ended()):
+            pass
