@@ -104,31 +104,40 @@ def send_behind_a_pause(outbox, link):
         call("fakeStreamResume", None)
 
 
-def poll_without_address_space(inbox, has_failed):
-    limit = int(status("VmSize")) * KIB + MIB
+def poll_in_little_address_space(inbox, room, has_failed):
+    limit = int(status("VmSize")) * KIB + room
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
-    with raises(MemoryError):
-        inbox.get_nowait()
-    os.write(has_failed, b"!")
     with raises(queue.Empty):
+        with contextlib.suppress(MemoryError):
+            inbox.get_nowait()
+        os.write(has_failed, b"!")
         while True:
             with contextlib.suppress(MemoryError):
                 inbox.get_nowait()
 
 
+def lacks_room(inbox, room):
+    """If so, its limit is lifted at some point of a `get`, perhaps after the first look."""
+    awaited, has_failed = os.pipe()
+    reader = started(poll_in_little_address_space, inbox, room, has_failed)
+    os.close(has_failed)
+    if lacked := os.read(awaited, 1):
+        time.sleep(0.002)
+        resource.prlimit(reader.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    os.close(awaited)
+    finish(reader)
+    return lacked
+
+
 def fence_that_cannot_be_mapped():
-    """Each reader's limit is lifted at some point of a `get`, which may be after its first look."""
     inbox, (link, theirs) = tensorhop.Queue(), multiprocessing.Pipe()
     sender = spawn(send_behind_a_pause, inbox, theirs)
     wait_until(inbox.qsize)
-    for _ in range(40):
-        awaited, has_failed = os.pipe()
-        reader = started(poll_without_address_space, inbox, has_failed)
-        os.close(has_failed)
-        assert os.read(awaited, 1)
-        time.sleep(0.002)
-        resource.prlimit(reader.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
-        finish(reader)
+    # With a little less than enough, only the last piece that a look needs is missing.
+    enough = next(room for room in range(MIB, 99 * MIB, 2 * MIB) if not lacks_room(inbox, room))
+    assert enough > MIB
+    for _ in range(30):
+        lacks_room(inbox, enough - 2 * MIB)
     link.send(None)
     assert values(inbox.get(timeout=DEADLINE))[-1] == 7
     finish(sender)
