@@ -61,3 +61,13 @@ def test_a_fork_warns_only_of_the_program_s_threads(programs):
             assert len(seen) == count
             threading.Thread(target=threading.Event().wait, daemon=True).start()
     """)
+
+
+def test_a_backlog_that_nobody_can_read_does_not_hang_the_exit(programs):
+    source = """
+        import tensorhop.multiprocessing as mp
+        queue = mp.get_context("fork").Queue()
+        for _ in range(20):
+            queue.put(bytes(1 << 20))
+    """
+    programs.run_source(source, env={"TENSORHOP_BUDGET": "8MiB"})

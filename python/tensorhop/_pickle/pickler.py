@@ -47,8 +47,10 @@ def _is_harmless(code: object) -> bool:
 @functools.lru_cache(4096)
 def _runs_own_code(cls: type) -> bool:
     """Whether pickling an instance runs code of the program's, which may refill a buffer."""
-    owners = (base for base in cls.__mro__ if not vars(base).keys().isdisjoint(_PICKLING))
-    return not all(map(_is_harmless, owners))
+    found = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _PICKLING)
+    # The standard library writes some methods of the program's classes, as for a named tuple.
+    authors = (it if type(it) is types.FunctionType else base for base, it in found if it)
+    return not all(map(_is_harmless, authors))
 
 
 def _unless_ordinary(cls: type) -> object:

@@ -18,17 +18,18 @@ from typing import Any
 from .. import _native
 from .._channels.queue import native_maxsize
 from .._errors import OutOfMemoryError
+from .._stats import stats
 from .._waiting import LONGEST_SLEEP, attempts
 
 # What a pipe holds, with room for the ways in which a message can be longer than its pickle.
 PIPE_BYTES = 96 << 10
 # How long a writer waits for the reader before it keeps references instead.
 _READER_SECONDS = 0.1
-# How long the process that made a queue waits for a reader at its exit, once its children are gone.
+# How long an exiting process waits for a reader, if that could only be one of its own threads.
 _LAST_READER_SECONDS = 1.0
 _POLL_SECONDS = 0.005
 
-_sharer: Any = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+_sharer: Any = resource_sharer._ResourceSharer()  # type: ignore[attr-defined]
 
 
 def backlog_bytes() -> int:
@@ -42,6 +43,9 @@ class Parcel:
     def __init__(self, obj: object) -> None:
         data, self.is_fetched = ForkingPickler.dumps(obj), threading.Event()
         self.address = _sharer.register(lambda end, _: end.send_bytes(data), self.is_fetched.set)
+        # Its socket would go at exit before the feeder is joined. The folder goes later anyway.
+        if unlink := getattr(_sharer._listener._listener, "_unlink", None):
+            unlink.cancel()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _fetch, (self.address,)
@@ -110,13 +114,16 @@ class Feeder:
     def _finish(self) -> None:
         if self.queue._joincancelled:
             return
-        # The standard library would wait for ever for a reader that cannot come any more.
-        patience = _LAST_READER_SECONDS if self.queue._opid == os.getpid() else None
         progress = None
-        while self.thread.is_alive() and progress != self.sent:
+        # The standard library would wait for ever for a reader that cannot come any more.
+        while self.thread.is_alive() and (progress != self.sent or not _is_alone()):
             progress = self.sent
-            self.thread.join(patience)
+            self.thread.join(_LAST_READER_SECONDS)
         self.is_abandoned = True
+
+
+def _is_alone() -> bool:
+    return all(len(heap.processes) == 1 for heap in stats().heaps)
 
 
 # By the id of the queue.

@@ -120,6 +120,9 @@ def messages_larger_than_the_budget():
     queue.put("next")
     multiprocessing.Process(target=_echo, args=(queue, simple)).start()
     print(simple.get() == data, queue.get())
+    (writer := multiprocessing.Process(target=queue.put, args=(data,))).start()
+    writer.join(0.5)
+    print(queue.get() == data)
     with ProcessPoolExecutor(1) as executor:
         print(executor.submit(bytes, data).result() == data)
     with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
