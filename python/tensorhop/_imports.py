@@ -16,23 +16,33 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# An import may need a lock that the forking thread has, such as logging's.
-_FORK_WAITS_SECONDS = 3
-_is_ahead_of_logging: list[bool] = []
+# An import may need a lock that the forking thread has.
+_FORK_WAITS_SECONDS = 5
 # The thread of each import under way.
 _importers: dict[object, int] = {}
 # The standard modules that tensorhop uses, and in whose place the program has its own.
 _hidden: "dict[str, ModuleType]" = {}
 
 
+def _others_import() -> bool:
+    return bool(set(_importers.values()) - {_thread.get_ident()})
+
+
 def _await_imports() -> None:
     """A child that is forked during another thread's import would wait for that import for ever."""
-    deadline, had_logging = time.monotonic() + _FORK_WAITS_SECONDS, "logging" in sys.modules
-    while set(_importers.values()) - {_thread.get_ident()} and time.monotonic() < deadline:
-        time.sleep(0.001)
-    # It came too late to take its lock before this fork, but will release that after it.
-    if not had_logging and (lock := getattr(sys.modules.get("logging"), "_lock", None)):
-        lock.acquire()
+    if not _others_import():
+        return
+    # Many imports need logging's lock, which its own fork handler has taken. If that handler is
+    # too new to have run, it will still release the lock after the fork.
+    if (lock := getattr(sys.modules.get("logging"), "_lock", None)) and lock._is_owned():
+        lock.release()
+    deadline = time.monotonic() + _FORK_WAITS_SECONDS
+    try:
+        while _others_import() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    finally:
+        if lock := getattr(sys.modules.get("logging"), "_lock", None):
+            lock.acquire()
 
 
 os.register_at_fork(before=_await_imports, after_in_child=_importers.clear)
@@ -91,10 +101,6 @@ def import_safely(name: str) -> "ModuleType":
     """Import a module while forks on other threads wait. This never waits for a fork."""
     if name in sys.modules:
         return _import(name)
-    if "logging" in sys.modules and not _is_ahead_of_logging:
-        # A fork runs the newest handler first, and logging's takes a lock that many imports need.
-        _is_ahead_of_logging.append(True)
-        os.register_at_fork(before=_await_imports)
     key = object()
     try:
         _importers[key] = _thread.get_ident()

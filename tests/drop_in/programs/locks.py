@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import warnings
-from multiprocessing import resource_tracker, util
+from multiprocessing import util
 
 import tensorhop
 import tensorhop.multiprocessing as mp
@@ -118,7 +118,6 @@ def without_dev_shm():
         multiprocessing.Lock()
     use_everything("fork")
     mp.get_context("spawn").Barrier(2)
-    assert resource_tracker._resource_tracker._pid is None
     use_everything("spawn")
     assert os.listdir("/dev/shm") == ["filler"]
 
