@@ -105,6 +105,7 @@ bench: $(NATIVE)
 	$(BIN)/python benches/resources.py
 	$(BIN)/python benches/scale.py
 	$(BIN)/python benches/frozen.py
+	$(BIN)/python benches/topic.py
 	$(BIN)/python benches/store.py
 	$(BIN)/python benches/service.py
 	cargo run -q --locked --release --manifest-path benches/rust/Cargo.toml
@@ -122,9 +123,9 @@ bench-libraries: $(NATIVE) .venv-libraries/installed
 	PYTHONPATH=$(CURDIR)/python .venv-libraries/bin/python benches/libraries.py
 	PYTHONPATH=$(CURDIR)/python .venv-libraries/bin/python benches/start.py
 
-## 10,000 kills each of the users of a queue, of locks, of a pool, of a store, of a service and of templates.
+## 10,000 kills each of the users of a queue, of locks, of a pool, of a topic, of a store, of a service and of templates.
 soak: $(NATIVE)
-	for name in soak soak_locks soak_pool soak_store soak_service soak_start; do $(BIN)/python tests/soaks/$$name.py || exit; done
+	for name in soak soak_locks soak_pool soak_topic soak_store soak_service soak_start; do $(BIN)/python tests/soaks/$$name.py || exit; done
 
 lock: $(UV)
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate requirements-dev.in -o requirements-dev.txt

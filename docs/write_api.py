@@ -9,6 +9,7 @@ import tensorhop
 import tensorhop.distributed
 import tensorhop.multiprocessing
 from tensorhop import _stats
+from tensorhop._channels.topic import Subscription
 
 
 def text(obj: Any, name: str) -> str:
@@ -68,6 +69,9 @@ def paragraphs() -> Iterator[str]:
     for cls in reversed([cls for cls in classes if cls not in errors]):
         yield from entry(cls, f"tensorhop.{cls.__name__}", 2)
         yield from members(cls)
+        if cls is tensorhop.Topic:
+            yield from ("## `Subscription`", text(Subscription, "Subscription"))
+            yield from members(Subscription)
     for name, obj in public.items():
         if inspect.isroutine(obj):
             yield from entry(obj, f"tensorhop.{name}", 2)

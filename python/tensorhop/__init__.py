@@ -12,6 +12,7 @@ from ._channels.latest import Latest
 from ._channels.queue import Queue
 from ._channels.service import Service
 from ._channels.store import Store
+from ._channels.topic import Topic
 from ._errors import BadForkError, OutOfMemoryError, ShutDown, TensorhopError, WorkerDiedError
 from ._patch.install import install
 from ._share import empty, is_shared, share
@@ -31,6 +32,7 @@ __all__ = [
     "ShutDown",
     "Store",
     "TensorhopError",
+    "Topic",
     "WorkerDiedError",
     "cuda",
     "empty",

@@ -26,11 +26,26 @@ class ProcessStats(NamedTuple):
     waiting: Waiting | None
 
 
+class SubscriberStats(NamedTuple):
+    """One subscription of a `Topic`."""
+
+    pid: int
+    depth: int
+    """The messages that wait for it."""
+    bytes: int
+    """What those count for."""
+    maxsize: int
+    maxbytes: int
+    drops_oldest: bool
+    """If not, it holds publishers back while it is full."""
+    dropped: int
+
+
 class ChannelStats(NamedTuple):
-    """One `Queue`, `Latest`, `Store`, `Service` or frozen container."""
+    """One `Queue`, `Topic`, `Latest`, `Store`, `Service` or frozen container."""
 
     id: int
-    kind: Literal["queue", "latest", "store", "service", "frozen"]
+    kind: Literal["queue", "topic", "latest", "store", "service", "frozen"]
     name: str | None
     depth: int
     """The messages, values or items in it now, or the calls that wait for a server."""
@@ -43,6 +58,8 @@ class ChannelStats(NamedTuple):
     host_bytes: int
     """Held by what is in it."""
     device_bytes: int
+    subscribers: tuple[SubscriberStats, ...]
+    """A topic's. The one that lags most comes first."""
 
 
 class HeapStats(NamedTuple):
@@ -101,6 +118,7 @@ def _picker(cls: Any) -> Callable[[dict[str, Any]], Any]:
 
 
 _to_process, _to_channel, _to_heap = map(_picker, (ProcessStats, ChannelStats, HeapStats))
+_to_subscriber = _picker(SubscriberStats)
 
 
 def stats() -> Stats:
@@ -112,6 +130,8 @@ def stats() -> Stats:
     for heap in _native.census(False):
         for process in heap["processes"]:
             process["waiting"] = waiting_of(process)
+        for channel in heap["channels"]:
+            channel["subscribers"] = tuple(map(_to_subscriber, channel["subscribers"]))
         heap["processes"] = tuple(map(_to_process, heap["processes"]))
         heap["channels"] = tuple(map(_to_channel, heap["channels"]))
         heaps.append(_to_heap(heap))

@@ -30,3 +30,7 @@ def test_learner_and_actors():
 
 def test_stream_weights():
     assert "100 rounds" in run("stream_weights.py")
+
+
+def test_shared_loader():
+    assert run("shared_loader.py").count("48 steps") == 2

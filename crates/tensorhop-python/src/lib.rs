@@ -29,6 +29,7 @@ mod _native {
         channel::service::{Pending, Server, Service, Tracker},
         channel::status::{Operation, Wait, set_name},
         channel::store::Store,
+        channel::topic::{Subscription, Topic},
         codec::delivery::Delivery,
         codec::frameworks::is_plain,
         codec::graph::Graph,

@@ -57,6 +57,16 @@ pub enum Error {
     /// Another process was still making a store's value at the timeout.
     #[error("another process or thread was still making the value: wait longer, or end it")]
     StillMaking,
+    /// A topic did not have enough subscribers at the timeout.
+    #[error(
+        "the topic has {found} of {wanted} subscribers: wait longer, or see why the others have not subscribed"
+    )]
+    TooFewSubscribers {
+        /// How many it had.
+        found: usize,
+        /// How many were waited for.
+        wanted: usize,
+    },
     /// Shared memory holds something that cannot be right.
     #[error(
         "shared memory is damaged ({0}): some process wrote outside a tensor. Restart all the \

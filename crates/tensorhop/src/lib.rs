@@ -1,6 +1,6 @@
 //! Hands CPU and CUDA tensors between processes in microseconds, and survives the death of either
 //! side. Linux only, with no daemon. The Python package of the same name is built on this crate,
-//! and the two exchange [`Value`]s over a named [`Queue`], [`Latest`], [`Store`] or [`Service`].
+//! and the two exchange [`Value`]s over a named [`Queue`], [`Topic`], [`Latest`], [`Store`] or [`Service`].
 //!
 //! ```
 //! use tensorhop::{Queue, Tensor, Value};
@@ -53,6 +53,8 @@ pub use channel::api::latest::Latest;
 pub use channel::api::queue::{Queue, QueueBuilder};
 pub use channel::api::service::{Service, ServiceBuilder};
 pub use channel::api::store::{Store, StoreBuilder};
+pub use channel::api::topic::{Subscription, Topic};
+pub use channel::bound::Bound;
 pub use error::{Error, Result};
 pub use message::value::{Frozen, Value};
 pub use tensor::dtype::{DType, Element};

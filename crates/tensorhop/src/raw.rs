@@ -1,16 +1,18 @@
 //! What language bindings are built from. It is not part of the API, and changes without notice.
 
 pub use crate::channel::base::{Channel, ChannelKind, ChannelType};
+pub use crate::channel::bound::{Bound, Turn};
 pub use crate::channel::latest::Latest;
 pub use crate::channel::open::{Naming, Open};
 pub use crate::channel::queue::handle::{Queue, QueueOptions};
-pub use crate::channel::queue::limits::Turn;
 pub use crate::channel::queue::receiving::Failure;
 pub use crate::channel::service::client::{Ending, Pending, WATCH_PERIOD};
 pub use crate::channel::service::handle::{Service, ServiceOptions, as_timeout};
 pub use crate::channel::service::server::Server;
 pub use crate::channel::service::tracker::Tracker;
 pub use crate::channel::store::handle::{Listing, Store, StoreOptions, Stored};
+pub use crate::channel::topic::handle::Topic;
+pub use crate::channel::topic::subscription::Subscription;
 pub use crate::channel::watch::Watch;
 pub use crate::cuda::capture::{Capture, set_all_announced as set_all_captures_announced};
 pub use crate::cuda::chunk::is_read_only as is_read_only_on_device;
@@ -34,7 +36,8 @@ pub use crate::message::open::{Contents, Delivery};
 pub use crate::message::seal::Draft;
 pub use crate::report::{log_reports, report, reports};
 pub use crate::stats::census::{
-    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, ServiceUsers, WaitCensus, census,
+    ChannelCensus, EndingCensus, HeapCensus, ProcessCensus, ServiceUsers, SubscriberCensus,
+    WaitCensus, census,
 };
 pub use crate::sync::barrier::Barrier;
 pub use crate::sync::condition::Condition;

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::cuda;
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, SLICE};
 use crate::error::Result;
 use crate::heap::members::status::{Operation, ShownWait};
 use crate::heap::{Heap, Hold};
@@ -67,12 +67,14 @@ pub(crate) struct Target<'a> {
     pub(crate) operation: Operation,
     /// For a sender: what ends its nap early, once the others no longer keep the queue supplied.
     pub(crate) running_low: Option<&'a Signal>,
+    /// Shorter than usual for a condition that may also change unannounced.
+    pub(crate) longest_sleep: Duration,
 }
 
 impl<'a> Target<'a> {
     #[inline]
     pub(crate) fn new(block: &'a Hold, signal: &'a Signal, operation: Operation) -> Self {
-        Self { block, signal, operation, running_low: None }
+        Self { block, signal, operation, running_low: None, longest_sleep: SLICE }
     }
 }
 
@@ -101,7 +103,7 @@ impl Waiter {
     #[inline]
     pub(crate) fn until<T>(
         &self,
-        &Target { block, signal, operation, running_low }: &Target<'_>,
+        &Target { block, signal, operation, running_low, longest_sleep }: &Target<'_>,
         deadline: &Deadline<'_>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
@@ -142,7 +144,7 @@ impl Waiter {
                 if may_spin && self.spinner.spin(slice, || (0..16).any(has_changed)) {
                     return true;
                 }
-                sleeper.sleep(slice, |limit| signal.sleep(seen, limit));
+                sleeper.sleep(slice.min(longest_sleep), |limit| signal.sleep(seen, limit));
                 false
             })?;
             stamp = Some(signal.stamp());

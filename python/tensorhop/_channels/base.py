@@ -34,6 +34,10 @@ def checked_maxbytes(maxbytes: int) -> int:
     return min(number, _LARGEST_MAXBYTES)
 
 
+def no_options() -> dict[str, Any]:
+    return {}
+
+
 class Channel:
     """The base of the public channels. A lasting name outlives a handle that is only dropped."""
 

@@ -3,11 +3,7 @@
 from typing import Any
 
 from .. import _imports, _native
-from .base import Channel, Name
-
-
-def _no_options() -> dict[str, Any]:
-    return {}
+from .base import Channel, Name, no_options
 
 
 class Latest(_native.Latest, Channel):
@@ -19,7 +15,7 @@ class Latest(_native.Latest, Channel):
     """
 
     __module__ = "tensorhop"
-    _settings_for = staticmethod(_no_options)
+    _settings_for = staticmethod(no_options)
 
     def __init__(self, *, name: Name | None = None) -> None:
         self._bind_new(name)

@@ -9,17 +9,20 @@ from .._errors import ShutDown
 from .base import Channel, Name, checked_maxbytes, checked_maxsize
 
 
-def _queue_options(
-    maxsize: int = 0, maxbytes: int = 0, overflow: str = "block", pin_memory: bool = False
-) -> dict[str, Any]:
+def checked_bound(maxsize: int, maxbytes: int, overflow: str) -> dict[str, Any]:
     if overflow not in ("block", "drop_oldest"):
         raise ValueError(f"overflow is {overflow!r}: give 'block' or 'drop_oldest'")
     return {
         "maxsize": checked_maxsize(maxsize),
         "maxbytes": checked_maxbytes(maxbytes),
         "drop_oldest": overflow == "drop_oldest",
-        "pin_memory": bool(pin_memory),
     }
+
+
+def _queue_options(
+    maxsize: int = 0, maxbytes: int = 0, overflow: str = "block", pin_memory: bool = False
+) -> dict[str, Any]:
+    return checked_bound(maxsize, maxbytes, overflow) | {"pin_memory": bool(pin_memory)}
 
 
 # A subclass may have a `maxsize` of its own.
@@ -47,7 +50,30 @@ class BaseQueue(_native.Queue):
         return cls
 
 
-class Queue(BaseQueue, Channel):
+class Receiver:
+    """The ways to receive that a queue and a subscription build on their native ones."""
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        try:
+            while True:
+                yield self.get()
+        except ShutDown:
+            return
+
+    async def get_async(self: Any, timeout: float | None = None) -> Any:
+        """Await the oldest message. Cancelling loses none."""
+        aio = _imports.loaded("_channels.aio")
+        return await aio.retry(self, "get", self.get_nowait, timeout, lambda: not self.empty())
+
+    async def get_many_async(self: Any, max_items: int, timeout: float | None = None) -> list[Any]:
+        """Await one message, then take those that are ready, up to `max_items`."""
+        aio = _imports.loaded("_channels.aio")
+        attempt = functools.partial(self.get_many, max_items, 0)
+        items: list[Any] = await aio.retry(self, "get", attempt, timeout, lambda: not self.empty())
+        return items
+
+
+class Queue(BaseQueue, Receiver, Channel):
     """A queue between any number of threads and processes, with `multiprocessing.Queue`'s methods.
 
     A shared tensor travels by reference; any other is copied once, at `put`, and arrives as the
@@ -90,13 +116,6 @@ class Queue(BaseQueue, Channel):
         queued, maxbytes = self._bytes(), self._maxbytes()
         return 0 < maxbytes <= queued or super().full()
 
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            while True:
-                yield self.get()
-        except ShutDown:
-            return
-
     def _summary(self, depth: int, puts: int) -> str:
         limit = f" of {maxsize}" if (maxsize := native_maxsize(self)) else ""
         queued, maxbytes = self._bytes(), self._maxbytes()
@@ -110,18 +129,6 @@ class Queue(BaseQueue, Channel):
         `immediate`, the messages in it are dropped first.
         """
         self._shutdown(bool(immediate))
-
-    async def get_async(self, timeout: float | None = None) -> Any:
-        """Await the oldest message. Cancelling loses none."""
-        aio = _imports.loaded("_channels.aio")
-        return await aio.retry(self, "get", self.get_nowait, timeout, lambda: not self.empty())
-
-    async def get_many_async(self, max_items: int, timeout: float | None = None) -> list[Any]:
-        """Await one message, then take those that are ready, up to `max_items`."""
-        aio = _imports.loaded("_channels.aio")
-        attempt = functools.partial(self.get_many, max_items, 0)
-        items: list[Any] = await aio.retry(self, "get", attempt, timeout, lambda: not self.empty())
-        return items
 
     async def put_async(self, obj: object, timeout: float | None = None) -> None:
         """Await room for `obj`, and send it. If that is cancelled, nothing was sent."""

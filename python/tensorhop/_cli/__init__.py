@@ -95,7 +95,9 @@ def _parser() -> argparse.ArgumentParser:
         description=f"keep: {summary}. The name must come from open(name, create=True), and is "
         "waited for. It holds memory on a GPU without a CUDA context.",
     )
-    keep.add_argument("name", metavar="NAME", help="that of a Queue, Latest, Store or Service")
+    keep.add_argument(
+        "name", metavar="NAME", help="that of a Queue, Topic, Latest, Store or Service"
+    )
     bench = command(
         "bench",
         "compare tensorhop with the alternatives that are installed",

@@ -74,6 +74,15 @@ def _depth(channel: Record) -> str:
     return f"{depth}, up to {size(channel['maxbytes'])}" if channel["maxbytes"] else str(depth)
 
 
+def _draw_subscribers(topic: Record) -> Iterator[Text]:
+    yield display.plain(f"{_title(topic)}: {len(topic['subscribers'])} subscribers")
+    for place, each in enumerate(topic["subscribers"]):
+        missed = f", missed {each['dropped']}" if each["drops_oldest"] else ""
+        lags = ", lags most" if place == 0 and each["depth"] else ""
+        text = f"  process {each['pid']}: waiting {_depth(each)}{missed}{lags}"
+        yield display.plain(text, "yellow" if lags else "")
+
+
 def _held(holder: Record) -> list[str]:
     return [
         size(count) if count else "-" for count in (holder["host_bytes"], holder["device_bytes"])
@@ -112,6 +121,8 @@ def _draw_heap(heap: Record, width: int) -> Iterator[RenderableType]:
     for channel in (each for each in heap["channels"] if "servers" in each):
         counts = "{callers} callers, {servers} servers, {running} calls running, {depth} waiting"
         yield display.plain(f"{_title(channel)}: {counts.format_map(channel)}")
+    for channel in (each for each in heap["channels"] if each["kind"] == "topic"):
+        yield from _draw_subscribers(channel)
     activities = [_activity(process, by_id) for process in heap["processes"]]
     lines = [line.cell_len for each in activities for line in each.split()]
     waits_width = min(width // 3, max([len("waits for"), *lines]))

@@ -17,6 +17,8 @@ pub enum Inner {
     Latest(raw::Latest),
     Store(raw::Store),
     Service(raw::Service),
+    Topic(raw::Topic),
+    Subscription(raw::Subscription),
     Event(raw::Event),
 }
 
@@ -34,6 +36,8 @@ impl Inner {
             Self::Latest(latest) => Ok(&latest.0),
             Self::Store(store) => Ok(&store.channel),
             Self::Service(service) => Ok(&service.channel),
+            Self::Topic(topic) => Ok(&topic.channel),
+            Self::Subscription(subscription) => Ok(&subscription.channel),
             Self::Event(_) => Err(PyValueError::new_err("an Event has no descriptor to wait on")),
         }
     }
@@ -113,6 +117,7 @@ impl Channel {
             Some(ChannelKind::Latest) => Open::open(name, deadline).map(Inner::Latest),
             Some(ChannelKind::Store) => Open::open(name, deadline).map(Inner::Store),
             Some(ChannelKind::Service) => Open::open(name, deadline).map(Inner::Service),
+            Some(ChannelKind::Topic) => Open::open(name, deadline).map(Inner::Topic),
             None => Err(tensorhop::Error::Invalid("an Event has no name".into())),
         });
         Self::bind(this, opened?)
@@ -124,6 +129,7 @@ impl Channel {
             Some(ChannelKind::Latest) => Open::attach(hold).map(Inner::Latest),
             Some(ChannelKind::Store) => Open::attach(hold).map(Inner::Store),
             Some(ChannelKind::Service) => Open::attach(hold).map(Inner::Service),
+            Some(ChannelKind::Topic) => Open::attach(hold).map(Inner::Topic),
             None => raw::Event::attach(hold).map(Inner::Event),
         });
         Self::bind(this, redeemed?)

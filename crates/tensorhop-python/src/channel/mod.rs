@@ -1,4 +1,4 @@
-//! Queues, latest values, stores, services and frozen containers.
+//! Queues, topics, latest values, stores, services and frozen containers.
 
 pub mod base;
 pub mod event;
@@ -9,3 +9,4 @@ pub mod queue;
 pub mod service;
 pub mod status;
 pub mod store;
+pub mod topic;

@@ -37,6 +37,24 @@ impl Tries {
     pub fn lock(&self) -> MutexGuard<'_, (Turn, Option<raw::MemoryWait>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// Calls `send` with no time to wait.
+    pub fn make_one<T>(
+        &self,
+        py: Python<'_>,
+        await_room: impl FnOnce(&Turn, &Call<'_>) -> tensorhop::Result<()>,
+        send: impl FnOnce(&mut Call<'_>, &Turn) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let mut call = Call::timed(py, false, None)?;
+        let (turn, memory_wait) = self.lock().clone();
+        // A wait for room in the channel ends the wait for memory.
+        let is_full = await_room(&turn, &call).is_err();
+        call.raise_if_interrupted()?;
+        call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
+        let sent = send(&mut call, &turn);
+        *self.lock() = (turn, call.memory_wait.and_then(Cell::into_inner));
+        sent
+    }
 }
 
 #[pymethods]
@@ -48,13 +66,31 @@ impl Tries {
 }
 
 /// Any object, read for its truth as the standard library reads `block`.
-struct Truthy(bool);
+pub struct Truthy(pub bool);
 
 impl FromPyObject<'_, '_> for Truthy {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         object.is_truthy().map(Self)
+    }
+}
+
+/// What becomes of a message whose opening has raised `error`.
+pub fn judge(call: &Call<'_>, error: &PyErr) -> Failure {
+    match () {
+        // The message is not to blame for an exception in a wait, however often that comes.
+        () if call.was_interrupted.get() => Failure::Interruption { tolerated: u8::MAX },
+        // People press Ctrl-C again and again, and timers repeat. A handler that exits runs once.
+        () if error.is_instance_of::<PyKeyboardInterrupt>(call.py) => {
+            Failure::Interruption { tolerated: 3 }
+        }
+        () if error.is_instance_of::<PyException>(call.py) => match () {
+            () if is_from_a_handler(call.py, error) => Failure::Interruption { tolerated: 3 },
+            () if call.last_error_is_transient.get() => Failure::Transient,
+            () => Failure::Permanent,
+        },
+        () => Failure::Interruption { tolerated: 1 },
     }
 }
 
@@ -87,21 +123,8 @@ impl Queue {
             true => queue.take_sent(max_items, deadline),
             false => queue.take(max_items, deadline),
         })?;
-        let judge = |error: &PyErr| match () {
-            // The message is not to blame for an exception in a wait, however often that comes.
-            () if call.was_interrupted.get() => Failure::Interruption { tolerated: u8::MAX },
-            // People press Ctrl-C again and again, and timers repeat. A handler that exits runs once.
-            () if error.is_instance_of::<PyKeyboardInterrupt>(call.py) => {
-                Failure::Interruption { tolerated: 3 }
-            }
-            () if error.is_instance_of::<PyException>(call.py) => match () {
-                () if is_from_a_handler(call.py, error) => Failure::Interruption { tolerated: 3 },
-                () if call.last_error_is_transient.get() => Failure::Transient,
-                () => Failure::Permanent,
-            },
-            () => Failure::Interruption { tolerated: 1 },
-        };
-        let opened = queue.open_all(taken, |delivery| decode(call, delivery), judge);
+        let opened =
+            queue.open_all(taken, |delivery| decode(call, delivery), |error| judge(call, error));
         opened.inspect_err(|_| raw::log_reports())
     }
 
@@ -238,16 +261,12 @@ impl Queue {
         obj: &Bound<'_, PyAny>,
         tries: &Bound<'_, Tries>,
     ) -> PyResult<()> {
-        let mut call = Call::timed(this.py(), false, None)?;
-        // A wait for room in the queue ends the wait for memory.
         let inner = Channel::opened(this.as_super())?;
-        let (turn, memory_wait) = tries.get().lock().clone();
-        let is_full = kind!(inner, Queue).await_room(&turn, &call.deadline()).is_err();
-        call.raise_if_interrupted()?;
-        call.memory_wait = Some(memory_wait.filter(|_| !is_full).into());
-        let sent = this.get().send(kind!(inner, Queue), &mut call, obj, &turn);
-        *tries.get().lock() = (turn, call.memory_wait.and_then(Cell::into_inner));
-        sent
+        let queue = kind!(inner, Queue);
+        let await_room = |turn: &Turn, call: &Call<'_>| queue.await_room(turn, &call.deadline());
+        tries
+            .get()
+            .make_one(this.py(), await_room, |call, turn| this.get().send(queue, call, obj, turn))
     }
 
     /// Gives up the room that was being kept for `tries`.

@@ -171,6 +171,7 @@ impl<'py> Call<'py> {
             Error::NameNotFound(_)
             | Error::NameIsSilent(_)
             | Error::StillMaking
+            | Error::TooFewSubscribers { .. }
             | Error::NoReply(_) => PyTimeoutError::new_err(error.to_string()),
             Error::Empty => raise(&package()?.empty),
             Error::Full(_) => raise(&package()?.full),

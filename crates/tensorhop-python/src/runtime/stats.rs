@@ -38,10 +38,15 @@ fn heap(py: Python<'_>, heap: HeapCensus) -> PyResult<Record<'_>> {
         record!(py; pid: it.pid, name: it.name, seconds_ago: seconds(it.millis_ago),
             killed: !it.has_exited)
     };
+    let subscriber = |it: raw::SubscriberCensus| {
+        record!(py; pid: it.pid, depth: it.depth, bytes: it.bytes, maxsize: it.bound.maxsize,
+            maxbytes: it.bound.maxbytes, drops_oldest: it.bound.drop_oldest, dropped: it.dropped)
+    };
     let channel = |it: ChannelCensus| {
         let channel = record!(py; id: it.id, kind: it.kind, name: it.name, depth: it.depth,
             maxsize: it.maxsize, puts: it.puts, dropped: it.dropped, host_bytes: it.held.host,
             device_bytes: it.held.device, maxbytes: it.maxbytes,
+            subscribers: each(it.subscribers, subscriber)?,
             belongs_to: Some(it.origin).filter(|origin| !origin.is_empty()))?;
         if let Some(raw::ServiceUsers { callers, servers, running }) = it.users {
             let users = record!(py; callers: callers, servers: servers, running: running)?;

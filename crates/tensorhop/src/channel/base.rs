@@ -22,6 +22,7 @@ pub(crate) const QUEUE: Kind = Kind::new(11, OWNS_LIST | HAS_LABEL);
 pub(crate) const LATEST: Kind = Kind::new(12, OWNS_LIST | HAS_LABEL);
 pub(crate) const STORE: Kind = Kind::new(22, OWNS_LIST | HAS_LABEL);
 pub(crate) const SERVICE: Kind = Kind::new(25, OWNS_LIST | HAS_LABEL);
+pub(crate) const TOPIC: Kind = Kind::new(31, OWNS_LIST | HAS_LABEL);
 
 /// The kinds of channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,22 +32,23 @@ pub enum ChannelKind {
     Latest,
     Store,
     Service,
+    Topic,
 }
 
 impl ChannelKind {
     pub(crate) fn of(block: Kind) -> Result<Self> {
-        let found = [Self::Queue, Self::Latest, Self::Store, Self::Service];
+        let found = [Self::Queue, Self::Latest, Self::Store, Self::Service, Self::Topic];
         let found = found.into_iter().find(|kind| kind.block() == block);
         found.ok_or(Error::Corrupt("a block is of the wrong kind"))
     }
 
     fn block(self) -> Kind {
-        [QUEUE, LATEST, STORE, SERVICE][self as usize]
+        [QUEUE, LATEST, STORE, SERVICE, TOPIC][self as usize]
     }
 
     /// What `tensorhop top` and `stats` call it.
     pub fn name(self) -> &'static str {
-        ["queue", "latest", "store", "service"][self as usize]
+        ["queue", "latest", "store", "service", "topic"][self as usize]
     }
 }
 
@@ -138,6 +140,7 @@ impl Channel {
             ChannelKind::Latest => ("latest value", "messages", in_list),
             ChannelKind::Store => ("store", "values", offset_of!(State, counters.0.values)),
             ChannelKind::Service => ("service", "calls", in_list),
+            ChannelKind::Topic => ("topic", "messages", in_list),
         };
         channel.state().label.init(noun, item_noun, count_at);
         Ok(channel)

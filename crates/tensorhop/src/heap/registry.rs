@@ -72,6 +72,7 @@ impl Heap {
             chore: &upkeep::CHORE,
             wants_reaping: false.into(),
             shrinker: Guarded::default(),
+            endings_at_shrink: 0.into(),
         });
         {
             // A fork in between would copy the description, and keep this process's byte locked.

@@ -56,6 +56,8 @@ pub struct Heap {
     pub(super) chore: &'static Chore,
     pub(super) wants_reaping: AtomicBool,
     pub(super) shrinker: Guarded<Option<fn(&Heap)>>,
+    /// How many processes had been reaped when the janitor last called that.
+    pub(super) endings_at_shrink: AtomicU64,
 }
 
 /// What this process remembers of a heap's warm memory. A race between threads costs no more than
@@ -104,7 +106,8 @@ impl Heap {
     }
 
     /// Has an allocation that waits for room call `shrink` now and then, as Linux calls a shrinker.
-    /// It frees what the heap's user keeps in its own blocks and no longer needs.
+    /// It frees what the heap's user keeps in its own blocks and no longer needs. The janitor calls it too,
+    /// after a process has ended.
     pub(crate) fn set_shrinker(&self, shrink: fn(&Self)) {
         *self.shrinker.lock() = Some(shrink);
     }

@@ -120,6 +120,11 @@ impl Heap {
                 self.reap(&deadline).inspect_err(|_| self.wants_reaping.store(true, Relaxed)),
             );
         }
+        let endings = header.ended.iter().fold(0, |sum, ring| ring.count.get().wrapping_add(sum));
+        if self.endings_at_shrink.swap(endings, Relaxed) != endings {
+            let shrinker = *self.shrinker.lock();
+            shrinker.inspect(|shrink| shrink(self));
+        }
         if header.parking_is_stale.get() != 0 {
             outcomes.push(self.prune_parked(&deadline));
         }

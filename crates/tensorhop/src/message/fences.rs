@@ -8,16 +8,21 @@ use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::heap::tables::Tables;
 
+#[cold]
+pub(super) fn never_written() -> Error {
+    Error::Gone(
+        "the sender of a CUDA tensor was killed before its stream had written it, or one of its \
+         kernels failed, so that message is lost. Later messages are unaffected."
+            .into(),
+    )
+}
+
 /// Fails unless the sender's streams have reached all of `fences`.
 #[inline]
 pub(crate) fn check_fences(tables: &Tables, fences: &[Fence]) -> Result<()> {
     for fence in fences {
         if !fence.has_succeeded(tables)? {
-            return Err(Error::Gone(
-                "the sender of a CUDA tensor was killed before its stream had written it, or one \
-                 of its kernels failed, so that message is lost. Later messages are unaffected."
-                    .into(),
-            ));
+            return Err(never_written());
         }
     }
     Ok(())

@@ -33,19 +33,23 @@ pub struct Header {
     pub(crate) was_opened: bool,
     /// Whether a receiver must look at its fences before taking it.
     pub(crate) has_fences: bool,
+    /// Whether one of several readers has found that its sender died before reaching those.
+    pub(crate) is_lost: bool,
 }
 
 impl Header {
     #[inline]
     pub(crate) fn read(record: &HoldRecord) -> Self {
-        let [attempts, has_fences, was_opened, _] = record.flags.get().to_le_bytes();
+        let [attempts, has_fences, was_opened, is_lost] = record.flags.get().to_le_bytes();
         let sequence = record.tag.get();
-        Self { sequence, attempts, was_opened: was_opened != 0, has_fences: has_fences != 0 }
+        let [has_fences, was_opened, is_lost] = [has_fences, was_opened, is_lost].map(|it| it != 0);
+        Self { sequence, attempts, was_opened, has_fences, is_lost }
     }
 
     #[inline]
     pub(crate) fn write(self, record: &HoldRecord) {
-        let flags = [self.attempts, self.has_fences.into(), self.was_opened.into(), 0];
+        let flags =
+            [self.attempts, self.has_fences.into(), self.was_opened.into(), self.is_lost.into()];
         record.flags.init(u32::from_le_bytes(flags));
         record.tag.init(self.sequence);
     }

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 
 use super::body::{Reader, malformed};
 use super::bridge;
-use super::fences::{await_fences, check_fences, first_pending};
+use super::fences::{await_fences, check_fences, first_pending, never_written};
 use super::header::{Header, MESSAGE, MessageView};
 use super::manifest::{Counts, Parsed, Part};
 use crate::cuda::device::Gpu;
@@ -228,6 +228,9 @@ impl Delivery {
     #[inline]
     pub fn open(&mut self, deadline: &Deadline<'_>) -> Result<Contents> {
         let Self { head, header, taken, audience, backlog } = self;
+        if header.is_lost {
+            return Err(never_written());
+        }
         let is_alone =
             !std::mem::replace(&mut header.was_opened, true) && *audience == Audience::OneReceiver;
         let readers = if is_alone { Readers::One } else { Readers::many_of(head) };
@@ -237,12 +240,16 @@ impl Delivery {
         };
         let mut opening =
             Opening { head, taken, readers, protection, backlog: backlog.as_ref(), deadline };
-        Contents::new(
+        let mut contents = Contents::new(
             copy_manifest(head)?,
             *audience == Audience::Everybody,
             |fences| check_fences(head.heap(), fences),
             |part| opening.part(part),
-        )
+        )?;
+        if *audience == Audience::Stored {
+            contents.tensors.iter_mut().for_each(|it| it.is_published = it.device() != Device::Cpu);
+        }
+        Ok(contents)
     }
 
     /// Makes the message whole again, and returns a hold on it that a channel can own.

@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 
 use crate::channel::base::{Channel, ChannelKind, State};
+use crate::channel::bound::Bound;
 use crate::channel::reclaim;
 use crate::channel::service::layout::ServiceState;
+use crate::channel::topic::layout::{Slot, TopicState};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::joined;
@@ -65,12 +67,25 @@ pub struct ServiceUsers {
     pub running: u64,
 }
 
+/// One subscription of a topic.
+#[derive(Debug)]
+pub struct SubscriberCensus {
+    pub pid: u32,
+    /// The messages that wait for it, and what they count for.
+    pub depth: u64,
+    pub bytes: u64,
+    pub bound: Bound,
+    pub dropped: u64,
+}
+
 #[derive(Debug, Default)]
 pub struct ChannelCensus {
     pub id: u32,
     /// A [`ChannelKind::name`], or "frozen".
     pub kind: &'static str,
     pub users: Option<ServiceUsers>,
+    /// The one that lags most comes first.
+    pub subscribers: Vec<SubscriberCensus>,
     pub name: Option<String>,
     /// What it belongs to, if its maker said.
     pub origin: String,
@@ -135,6 +150,20 @@ fn endings(tables: &Tables) -> Vec<EndingCensus> {
     records.filter(|(record, _)| record.at.get() != 0).map(census).collect()
 }
 
+fn subscribers(tables: &Tables, topic: &TopicState) -> Vec<SubscriberCensus> {
+    let census = |slot: &Slot| SubscriberCensus {
+        pid: slot.pid.get(),
+        depth: topic.depth(slot),
+        bytes: topic.bytes_behind(slot),
+        bound: slot.bound(),
+        dropped: slot.dropped.get(),
+    };
+    let of_members = topic.open_slots().filter(|slot| tables.has_member(slot.owner()));
+    let mut found: Vec<_> = of_members.map(census).collect();
+    found.sort_by_key(|it| std::cmp::Reverse(it.depth));
+    found
+}
+
 impl ChannelCensus {
     pub(crate) fn of(tables: &Tables, id: u32, held: Held) -> Result<Self> {
         let block = tables.block(id)?;
@@ -149,6 +178,12 @@ impl ChannelCensus {
             let callers = roster.callers.taken(tables).count();
             ServiceUsers { callers, servers: servers().count(), running }
         });
+        let subscribers = match kind {
+            ChannelKind::Topic => subscribers(tables, tables.body(block)?),
+            _ => Vec::new(),
+        };
+        let missed = subscribers.iter().map(|it| it.dropped);
+        let dropped = missed.fold(counters.dropped.get(), u64::saturating_add);
         let (depth, puts) = match kind {
             ChannelKind::Store => (counters.values.get(), counters.puts.get()),
             _ => (messages.len.get(), messages.appended.get()),
@@ -157,13 +192,14 @@ impl ChannelCensus {
             id: short_id(id),
             kind: kind.name(),
             users,
+            subscribers,
             name: label.name(),
             origin: U64::load_text(origin),
             depth,
             maxsize: settings.maxsize.get(),
             maxbytes: settings.maxbytes.get(),
             puts,
-            dropped: counters.dropped.get(),
+            dropped,
             held,
         })
     }

@@ -25,4 +25,5 @@ mod store;
 mod store_deaths;
 mod storm;
 mod threads;
+mod topic_deaths;
 mod versions;

@@ -5,3 +5,4 @@ pub(crate) mod latest;
 pub(crate) mod queue;
 pub(crate) mod service;
 pub(crate) mod store;
+pub(crate) mod topic;

@@ -6,12 +6,12 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::builder::{Build, Builder};
+use crate::channel::bound::Turn;
 use crate::channel::open::{Naming, Open};
 use crate::channel::queue::handle::{self, QueueOptions};
-use crate::channel::queue::limits::Turn;
 use crate::channel::queue::receiving::Failure;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::message::value::{Value, with_draft};
 
 /// A queue between any number of threads and processes. A `fork` shares it, and so does a name.
@@ -98,9 +98,7 @@ impl Queue {
     fn take(&self, most: usize, timeout: Option<Duration>) -> Result<SmallVec<[Value; 1]>> {
         let deadline = Deadline::after(timeout);
         let taken = self.0.take(most, &deadline)?;
-        let judge =
-            |e: &Error| if e.is_transient() { Failure::Transient } else { Failure::Permanent };
-        self.0.open_all(taken, |delivery| Value::decode(&delivery.open(&deadline)?), judge)
+        self.0.open_all(taken, |delivery| Value::decode(&delivery.open(&deadline)?), Failure::of)
     }
 
     /// The number of messages in it.
@@ -113,7 +111,7 @@ impl Queue {
         self.0.dropped()
     }
 
-    /// Ends the stream for every process: `put` fails with [`Error::ShutDown`], and so does `get`
+    /// Ends the stream for every process: `put` fails with [`Error::ShutDown`](crate::Error::ShutDown), and so does `get`
     /// once the queue is empty.
     pub fn shutdown(&self) -> Result<()> {
         self.0.shut_down(false, &Deadline::after(None))

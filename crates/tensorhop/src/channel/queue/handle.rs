@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::readiness::{Readiness, ReadinessState};
 use crate::channel::base::{CacheLine, Channel, ChannelKind, ChannelType, QUEUE, State};
+use crate::channel::bound::{Bound, Reservation};
 use crate::cuda::lease::Backlog;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
@@ -31,15 +32,6 @@ pub(super) struct QueueState {
     pub(super) reservation: CacheLine<Reservation>,
     pub(super) unfinished: U64,
     pub(super) all_done: Signal,
-}
-
-/// The bytes that are kept free for the sender that has waited longest: see `limits.rs`.
-#[repr(C)]
-pub(super) struct Reservation {
-    /// When that sender began to wait, or 0.
-    pub(super) since: U64,
-    pub(super) bytes: U64,
-    pub(super) renewed_at: U64,
 }
 
 // SAFETY: `repr(C)`, and made of atomics.
@@ -80,12 +72,8 @@ impl ChannelType for Queue {
     type Options = QueueOptions;
 
     fn check(options: QueueOptions) -> Result<()> {
-        if options.drop_oldest && options.maxsize == 0 && options.maxbytes == 0 {
-            return Err(Error::Invalid(
-                "a queue that drops its oldest message needs a maxsize or maxbytes".into(),
-            ));
-        }
-        Ok(())
+        let QueueOptions { maxsize, maxbytes, drop_oldest, .. } = options;
+        Bound { maxsize, maxbytes, drop_oldest }.check("queue")
     }
 
     fn make(options: QueueOptions, deadline: &Deadline<'_>) -> Result<Channel> {

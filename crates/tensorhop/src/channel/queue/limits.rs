@@ -1,41 +1,12 @@
-//! A queue's limits, on messages and on bytes.
-//!
-//! An empty queue takes a message of any size. Small ones could keep a large one out for ever, so the sender
-//! that has waited longest reserves what it needs, and the others leave that free. A reservation takes no
-//! lock, since a race only changes whose turn it is. It expires unless it is renewed, so its sender may die.
-
-use std::cell::Cell;
-use std::sync::atomic::Ordering::Relaxed;
+//! A queue's [bound](crate::channel::bound): its count of bytes, and waiting for room.
 
 use super::handle::{LIKE_A_PIPE, LIMIT_IS_ADVICE, Queue};
 use crate::channel::base::Awaiting;
-use crate::cuda;
-use crate::deadline::{Backoff, Deadline};
+use crate::channel::bound::{Turn, has_place};
+use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Removed};
 use crate::message::open::bytes_of;
-use crate::sys;
-
-/// Longer than any waiter sleeps.
-const RESERVATION_LASTS_MS: u64 = 400;
-
-/// One message's place among those that wait for room.
-#[derive(Clone, Default)]
-pub struct Turn {
-    /// When it first did not fit, in microseconds, or 0.
-    since: Cell<u64>,
-    /// 0 until they are known.
-    pub(super) bytes: Cell<u64>,
-    /// Whether the caller tries again and again instead of waiting, as an event loop does.
-    pub(super) is_kept: bool,
-}
-
-impl Turn {
-    /// One that is kept between tries.
-    pub fn kept() -> Self {
-        Self { is_kept: true, ..Self::default() }
-    }
-}
 
 pub(super) fn full() -> Error {
     Error::Full("the queue is full".into())
@@ -64,7 +35,8 @@ impl Queue {
 
     /// Waits until they are below it, and there is room for one more.
     pub fn await_reader(&self, deadline: &Deadline<'_>) -> Result<()> {
-        let turn = Turn { bytes: 1.into(), ..Turn::default() };
+        let turn = Turn::default();
+        turn.bytes.set(1);
         let waited = self.await_room(&turn, deadline);
         self.give_up_turn(&turn);
         waited
@@ -113,15 +85,6 @@ impl Queue {
         txn.remove_first()
     }
 
-    /// What a sender that has waited longer needs.
-    fn reserved_before(&self, turn: &Turn) -> Option<u64> {
-        let (reservation, mine) = (&self.state().reservation.0, turn.since.get());
-        let is_older =
-            reservation.since.get() != 0 && (mine == 0 || reservation.since.get() < mine);
-        (is_older && sys::millis().abs_diff(reservation.renewed_at.get()) < RESERVATION_LASTS_MS)
-            .then(|| reservation.bytes.get())
-    }
-
     #[inline]
     fn bytes_fit(&self, turn: &Turn) -> bool {
         self.bytes_fit_beside(|| if self.depth() == 0 { 0 } else { self.channel.bytes() }, turn)
@@ -129,18 +92,13 @@ impl Queue {
 
     #[inline]
     fn bytes_fit_beside(&self, queued: impl FnOnce() -> u64, turn: &Turn) -> bool {
-        if self.channel.maxbytes() == 0 || turn.bytes.get() == 0 {
-            return true;
-        }
-        let taken = queued().saturating_add(self.reserved_before(turn).unwrap_or(0));
-        taken == 0 || taken.saturating_add(turn.bytes.get()) <= self.channel.maxbytes()
+        self.state().reservation.0.admits(turn, self.channel.maxbytes(), queued)
     }
 
     /// It is exact under the lock.
     #[inline]
     pub(super) fn fits(&self, turn: &Turn) -> bool {
-        (self.channel.maxsize() == 0 || self.depth() < self.channel.maxsize())
-            && self.bytes_fit(turn)
+        has_place(self.channel.maxsize(), self.depth().into()) && self.bytes_fit(turn)
     }
 
     /// If a message would fit in place of the oldest, the bytes of those that would stay.
@@ -154,34 +112,10 @@ impl Queue {
         Ok((has_place && self.bytes_fit_beside(|| bytes, turn)).then_some(bytes))
     }
 
-    fn reserve(&self, turn: &Turn) {
-        if turn.since.get() == 0 {
-            turn.since.set(sys::micros());
-        }
-        if self.reserved_before(turn).is_none() {
-            let reservation = &self.state().reservation.0;
-            reservation.bytes.init(turn.bytes.get());
-            reservation.renewed_at.init(sys::millis());
-            reservation.since.init(turn.since.get());
-        }
-    }
-
     /// Gives up a turn. A put does that itself, unless it fails and the turn is kept.
     #[inline]
     pub fn give_up_turn(&self, turn: &Turn) {
-        let (state, since) = (self.channel.state(), turn.since.get());
-        if since != 0
-            && self
-                .state()
-                .reservation
-                .0
-                .since
-                .0
-                .compare_exchange(since, 0, Relaxed, Relaxed)
-                .is_ok()
-        {
-            state.room.0.notify(u32::MAX);
-        }
+        self.state().reservation.0.give_up(turn, &self.channel.state().room.0);
     }
 
     /// Senders that wait keep off the lock, which the receivers need. Only a last look is exact.
@@ -193,7 +127,7 @@ impl Queue {
         }
         let may_wait = deadline.slice().is_some();
         if (may_wait || turn.is_kept) && !self.bytes_fit(turn) {
-            self.reserve(turn);
+            self.state().reservation.0.request(turn);
         }
         Ok(!may_wait && self.size(deadline).map(|_| self.fits(turn))?)
     }
@@ -220,18 +154,5 @@ impl Queue {
                 state.running_low.0.notify(1);
             }
         }
-    }
-
-    /// Keeps a receiver from running far ahead of its GPU. What it has dropped stays allocated until
-    /// its streams are done with it, so it would otherwise escape the limit on bytes.
-    pub(super) fn await_own_streams(&self, deadline: &Deadline<'_>) -> Result<()> {
-        let mut backoff = Backoff::default();
-        while self.backlog.exceeds(self.channel.maxbytes() / 4) && self.depth() != 0 {
-            if !backoff.sleep(deadline)? {
-                return Err(Error::Empty);
-            }
-            cuda::upkeep::during_call();
-        }
-        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::handle::Queue;
 use crate::channel::base::{Awaiting, Channel, ChannelType};
+use crate::channel::bound::await_own_streams;
 use crate::cuda;
 use crate::cuda::fence::Fence;
 use crate::deadline::Deadline;
@@ -36,6 +37,54 @@ pub enum Failure {
         /// The interruptions that it survives.
         tolerated: u8,
     },
+}
+
+impl Failure {
+    /// For a caller that has no signal handlers.
+    pub(crate) fn of(error: &Error) -> Self {
+        if error.is_transient() { Self::Transient } else { Self::Permanent }
+    }
+}
+
+/// What comes first in a call that takes up to `most` messages.
+#[inline]
+pub(in crate::channel) fn begin_taking(heap: &Heap, most: usize) -> Result<()> {
+    if most == 0 {
+        return Err(Error::Invalid("max_items must be at least 1".into()));
+    }
+    cuda::upkeep::during_call();
+    heap.watch_if_large();
+    Ok(())
+}
+
+/// [`Queue::open_all`] for any channel. `restore` gets the messages that are to be taken again.
+#[inline]
+pub(in crate::channel) fn open_all<T, E>(
+    mut taken: Deliveries,
+    mut read: impl FnMut(&mut Delivery) -> Result<T, E>,
+    judge: impl FnOnce(&E) -> Failure,
+    restore: impl FnOnce(Deliveries),
+) -> Result<SmallVec<[T; 1]>, E> {
+    let mut values = SmallVec::new();
+    let Err(error) = taken.iter_mut().try_for_each(|it| read(it).map(|value| values.push(value)))
+    else {
+        return Ok(values);
+    };
+    let failed = values.len();
+    match judge(&error) {
+        Failure::Interruption { tolerated } => {
+            values.clear();
+            let attempts = &mut taken[failed].header.attempts;
+            *attempts = attempts.saturating_add(1);
+            if *attempts > tolerated {
+                taken.remove(failed);
+            }
+        }
+        Failure::Permanent if failed == 0 => drop(taken.remove(0)),
+        Failure::Permanent | Failure::Transient => drop(taken.drain(..failed)),
+    }
+    restore(taken);
+    if values.is_empty() { Err(error) } else { Ok(values) }
 }
 
 /// One call of `take`.
@@ -91,13 +140,14 @@ impl Queue {
         for_streams: &Deadline<'_>,
     ) -> Result<Deliveries> {
         let heap = self.channel.heap();
-        if most == 0 {
-            return Err(Error::Invalid("max_items must be at least 1".into()));
-        }
-        cuda::upkeep::during_call();
-        heap.watch_if_large();
+        begin_taking(heap, most)?;
         if self.limits_tensors() {
-            self.await_own_streams(deadline)?;
+            await_own_streams(
+                &self.backlog,
+                self.channel.maxbytes(),
+                || self.depth() != 0,
+                deadline,
+            )?;
         }
         let mut taking = Taking { most, dead_sender: 0, taken: SmallVec::new() };
         let mut unready_since = None;
@@ -183,31 +233,11 @@ impl Queue {
     #[inline]
     pub fn open_all<T, E>(
         &self,
-        mut taken: Deliveries,
-        mut read: impl FnMut(&mut Delivery) -> Result<T, E>,
+        taken: Deliveries,
+        read: impl FnMut(&mut Delivery) -> Result<T, E>,
         judge: impl FnOnce(&E) -> Failure,
     ) -> Result<SmallVec<[T; 1]>, E> {
-        let mut values = SmallVec::new();
-        let Err(error) =
-            taken.iter_mut().try_for_each(|it| read(it).map(|value| values.push(value)))
-        else {
-            return Ok(values);
-        };
-        let failed = values.len();
-        match judge(&error) {
-            Failure::Interruption { tolerated } => {
-                values.clear();
-                let attempts = &mut taken[failed].header.attempts;
-                *attempts = attempts.saturating_add(1);
-                if *attempts > tolerated {
-                    taken.remove(failed);
-                }
-            }
-            Failure::Permanent if failed == 0 => drop(taken.remove(0)),
-            Failure::Permanent | Failure::Transient => drop(taken.drain(..failed)),
-        }
-        self.restore(taken);
-        if values.is_empty() { Err(error) } else { Ok(values) }
+        open_all(taken, read, judge, |unopened| self.restore(unopened))
     }
 
     /// Puts messages back at the front, in their order. If a stopped process has a lock, a thread

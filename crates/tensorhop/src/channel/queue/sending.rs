@@ -4,10 +4,11 @@
 use smallvec::SmallVec;
 
 use super::handle::{COUNTS_TASKS, LIKE_A_PIPE, LIMIT_IS_ADVICE, Queue, QueueState};
-use super::limits::{Turn, full};
+use super::limits::full;
 use crate::channel::base::Awaiting;
+use crate::channel::bound::{Turn, stalled_as_full};
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::holds::list::Side;
 use crate::heap::{BATCH, Hold};
 use crate::message::header::{Header, MessageView};
@@ -52,10 +53,7 @@ impl Queue {
         if sent.is_ok() || !turn.is_kept {
             self.give_up_turn(turn);
         }
-        sent.map_err(|error| match error {
-            Error::Stalled => Error::Full(error.to_string()),
-            other => other,
-        })
+        sent.map_err(stalled_as_full)
     }
 
     #[inline]

@@ -74,10 +74,7 @@ impl Stored {
         cuda::upkeep::during_call();
         let message = heap.hold_by_id(BlockId::of(message, heap.block(message)?), deadline)?;
         let message = message.ok_or_else(malformed)?;
-        let mut contents =
-            Delivery::new(message, Header::default(), Audience::Stored).open(deadline)?;
-        contents.tensors.iter_mut().for_each(|it| it.is_published = it.device() != Device::Cpu);
-        Ok(contents)
+        Delivery::new(message, Header::default(), Audience::Stored).open(deadline)
     }
 }
 

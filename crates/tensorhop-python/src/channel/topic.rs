@@ -1,0 +1,208 @@
+//! The topic, and its subscriptions.
+
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+use tensorhop::raw::{self, ChannelKind, Naming, Turn};
+
+use super::base::{Channel, Inner, Unused, kind};
+use super::queue::{Tries, Truthy, judge};
+use crate::arrays::policy::SendPolicy;
+use crate::codec::decode::decode;
+use crate::codec::sending::send;
+use crate::runtime::call::Call;
+
+#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
+pub struct Topic;
+
+#[inline]
+fn publish(
+    topic: &raw::Topic,
+    call: &mut Call<'_>,
+    obj: &Bound<'_, PyAny>,
+    turn: &Turn,
+) -> PyResult<usize> {
+    call.timeout =
+        call.run(|deadline| topic.await_room(turn, deadline).map(|()| deadline.remaining()))?;
+    // SAFETY: see `send`.
+    send(call, obj, SendPolicy::DEFAULT, |draft, deadline| unsafe {
+        topic.publish(draft, turn, deadline)
+    })
+}
+
+#[pymethods]
+impl Topic {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
+        Channel::unbound(Some(ChannelKind::Topic)).add_subclass(Self)
+    }
+
+    #[pyo3(signature = (*, name = None, lasting = false, timeout = None))]
+    fn _create(
+        this: &Bound<'_, Self>,
+        name: Option<&str>,
+        lasting: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        Channel::create(this.as_super(), Inner::Topic, (), Naming::new(name, lasting), timeout)
+    }
+
+    /// Give a snapshot of `obj` to every subscription, and return how many there are.
+    ///
+    /// Every tensor is copied once, shared or not, however many read it. It waits until each
+    /// subscription has room, and raises `queue.Full` after `timeout` seconds. If it raises, nobody
+    /// got the message.
+    #[pyo3(signature = (obj, timeout = None))]
+    fn publish(
+        this: &Bound<'_, Self>,
+        obj: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<usize> {
+        let mut call = Call::timed(this.py(), true, timeout)?;
+        publish(kind!(Channel::opened(this.as_super())?, Topic), &mut call, obj, &Turn::default())
+    }
+
+    /// A `publish` with no time to wait, as one of a series of `tries`.
+    fn _try_publish(
+        this: &Bound<'_, Self>,
+        obj: &Bound<'_, PyAny>,
+        tries: &Tries,
+    ) -> PyResult<usize> {
+        let inner = Channel::opened(this.as_super())?;
+        let topic = kind!(inner, Topic);
+        let await_room = |turn: &Turn, call: &Call<'_>| topic.await_room(turn, &call.deadline());
+        tries.make_one(this.py(), await_room, |call, turn| publish(topic, call, obj, turn))
+    }
+
+    /// Gives up the room that was being kept for `tries`.
+    fn _end_tries(this: &Bound<'_, Self>, tries: &Tries) {
+        if let Ok(inner) = Channel::held(this.as_super()) {
+            kind!(inner, Topic).give_up_turn(&tries.lock().0);
+        }
+    }
+
+    /// How many subscriptions there are now, in all processes.
+    #[getter]
+    fn subscribers(this: &Bound<'_, Self>) -> PyResult<usize> {
+        Ok(kind!(Channel::opened(this.as_super())?, Topic).subscribers())
+    }
+
+    /// Wait until there are at least `count` subscriptions, and return how many there are.
+    ///
+    /// Raises `TimeoutError` after `timeout` seconds, and `ShutDown` if the topic is shut down first.
+    #[pyo3(signature = (count, timeout = None))]
+    fn wait_for_subscribers(
+        this: &Bound<'_, Self>,
+        count: i64,
+        timeout: Option<f64>,
+    ) -> PyResult<usize> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::timed(this.py(), true, timeout)?
+            .run(|deadline| kind!(inner, Topic).await_subscribers(count.max(0) as usize, deadline))
+    }
+
+    /// End the stream for every process.
+    ///
+    /// Waiters wake, `publish` raises `ShutDown`, and so does a subscription's `get` once it has
+    /// given all that was published before.
+    fn shutdown(this: &Bound<'_, Self>) -> PyResult<()> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Topic).shut_down(deadline))
+    }
+}
+
+#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
+pub struct Subscription;
+
+impl Subscription {
+    #[inline]
+    fn take<'py>(
+        this: &Bound<'py, Self>,
+        call: &Call<'py>,
+        max_items: usize,
+    ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
+        let inner = Channel::opened(this.as_super())?;
+        let subscription = kind!(inner, Subscription);
+        let taken = call.run(|deadline| subscription.take(max_items, deadline))?;
+        subscription
+            .open_all(taken, |delivery| decode(call, delivery), |error| judge(call, error))
+            .inspect_err(|_| raw::log_reports())
+    }
+
+    fn inspect<T>(
+        this: &Bound<'_, Self>,
+        read: impl FnOnce(&raw::Subscription, &raw::Deadline<'_>) -> tensorhop::Result<T>,
+    ) -> PyResult<T> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::timed(this.py(), false, None)?
+            .run(|deadline| read(kind!(inner, Subscription), deadline))
+    }
+}
+
+#[pymethods]
+impl Subscription {
+    #[new]
+    fn new() -> PyClassInitializer<Self> {
+        Channel::unbound(Some(ChannelKind::Topic)).add_subclass(Self)
+    }
+
+    fn _subscribe(
+        this: &Bound<'_, Self>,
+        topic: &Bound<'_, Topic>,
+        maxsize: u32,
+        maxbytes: u64,
+        drop_oldest: bool,
+    ) -> PyResult<()> {
+        let (inner, bound) =
+            (Channel::opened(topic.as_super())?, raw::Bound { maxsize, maxbytes, drop_oldest });
+        let made =
+            Call::new(this.py()).run(|deadline| kind!(inner, Topic).subscribe(bound, deadline));
+        Channel::bind(this.as_super(), Inner::Subscription(made?))
+    }
+
+    /// Ends it at once, though a call in another thread may keep the handle for a moment.
+    fn _unsubscribe(this: &Bound<'_, Self>) {
+        if let Ok(inner) = Channel::held(this.as_super()) {
+            kind!(inner, Subscription).close();
+        }
+    }
+
+    /// Take the oldest message, as `Queue.get` does.
+    #[pyo3(signature = (block = Truthy(true), timeout = None), text_signature = "($self, block=True, timeout=None)")]
+    fn get<'py>(
+        this: &Bound<'py, Self>,
+        block: Truthy,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Self::take(this, &Call::timed(this.py(), block.0, timeout)?, 1).map(|mut it| it.remove(0))
+    }
+
+    /// The same as `get(False)`.
+    fn get_nowait<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        Self::get(this, Truthy(false), None)
+    }
+
+    /// Wait for one message, then take those that are ready, as `Queue.get_many` does.
+    #[pyo3(signature = (max_items, timeout = None))]
+    fn get_many<'py>(
+        this: &Bound<'py, Self>,
+        max_items: i64,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let most = max_items.max(0) as usize;
+        Self::take(this, &Call::timed(this.py(), true, timeout)?, most).map(SmallVec::into_vec)
+    }
+
+    /// The number of messages that wait for it.
+    fn qsize(this: &Bound<'_, Self>) -> PyResult<usize> {
+        Self::inspect(this, raw::Subscription::size)
+    }
+
+    fn _backlog_bytes(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Self::inspect(this, raw::Subscription::bytes)
+    }
+
+    fn _dropped(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Self::inspect(this, raw::Subscription::dropped)
+    }
+}
