@@ -149,6 +149,7 @@ def prepare_to_send() -> None:
     """Load what sending needs now, since a signal handler that sends cannot wait for an import."""
     _imports.loaded("_pickle.pickler")
     _imports.loaded("_pickle.tickets")
+    _imports.loaded("_patch.own_pickling")
     _imports.loaded("_patch.captures")
     _imports.loaded("_activity").start()
     _frameworks.for_number(_frameworks.BUFFER)

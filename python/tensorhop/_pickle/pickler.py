@@ -16,7 +16,6 @@ from typing import Any
 
 from .. import _frameworks, _imports, _native
 from .._native import ByValue, InspectLevel, SendPolicy
-from .._patch import own_pickling
 from .._patch.registry import CONTEXTS
 from . import by_value, purity
 
@@ -28,6 +27,7 @@ _LEAST_BUFFER = 4 << 10
 _GAP = pickle.PickleBuffer(bytearray())
 # What multiprocessing can send beyond pickle: connections, sockets, CUDA events.
 _REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_is_usual = _native.pickles_as_usual
 _PICKLERS_OWN = vars(ForkingPickler)
 _FUNCTIONS = types.FunctionType, by_value.CachedFunction
 
@@ -282,11 +282,6 @@ def _queues_pickler() -> Any:
     return getattr(sys.modules.get("multiprocessing.queues"), "_ForkingPickler", ForkingPickler)
 
 
-def _is_usual() -> bool:
-    queues = sys.modules.get("multiprocessing.queues")
-    return queues is None or own_pickling.is_usual_in(queues)
-
-
 def _load_standard(data: bytes) -> Any:
     """The program has changed the standard queues' pickler, so that has made the message."""
     return _queues_pickler().loads(data)
@@ -296,7 +291,7 @@ def dumps(
     obj: object, policy: SendPolicy, least_buffer: int = _LEAST_BUFFER, from_device: bool = False
 ) -> tuple[bytes, list[Any]]:
     """The pickle and the tensors. A long pickle is a count of its pieces, which come last."""
-    if policy.replaces_torch_reducers and not _is_usual():
+    if policy.replaces_torch_reducers and not (_is_usual(None) and _is_usual(object)):
         return pickle.dumps(Call(_load_standard, bytes(_queues_pickler().dumps(obj)))), []
     output = (_HostOutput if from_device else _MessageOutput)(policy)
     output.tensors, output.least_buffer = [], least_buffer

@@ -214,9 +214,12 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Send `obj`, once the queue has less in it than a pipe holds."""
-        if self._closed:
-            raise closed_error()
-        _native.Queue.put(self, obj, block, timeout)
+        try:
+            _native.Queue.put(self, obj, block, timeout)
+        except ValueError:
+            if self._closed:
+                raise closed_error() from None
+            raise
 
     def _put_another_way(self, obj: object, block: bool, timeout: float | None, error: Any) -> None:
         """The native `put` calls this with any `error` of its own."""
@@ -230,9 +233,12 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Take the oldest message."""
-        if self._closed:
-            raise closed_error()
-        return super().get(block, timeout)
+        try:
+            return _Queue.get(self, block, timeout)
+        except ValueError:
+            if self._closed:
+                raise closed_error() from None
+            raise
 
     def empty(self) -> bool:
         """Return whether the queue has no message."""
