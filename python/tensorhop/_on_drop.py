@@ -1,5 +1,6 @@
 """A finalizer that leaves the program's exit handlers in their order."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,13 @@ class OnDrop(weakref.finalize):  # type: ignore[type-arg]
 
     __slots__ = ()
     _registered_with_atexit = True
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, obj: object, function: Callable[..., Any], *args: object) -> None:
         super().__init__(obj, function, *args)
         self.atexit = False
+
+    def __call__(self, _reference: object = None) -> None:
+        # By then the function's module may have been cleared.
+        if not self._is_finalizing():
+            super().__call__()

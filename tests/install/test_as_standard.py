@@ -15,6 +15,7 @@ from support.command import RUN
         "torch_reducers_can_be_removed_or_outranked",
         "messages_larger_than_the_budget",
         "a_backlog_keeps_its_order_count_and_bound",
+        "a_pool_that_lasts_until_the_end",
         "small_messages_fill_a_pipe",
         "imports_fail_before_the_first_use",
         "imports_fail_after_the_first_use",

@@ -223,3 +223,10 @@ def forks_have_the_resource_tracker_in_common():
     names = multiprocessing.get_context("forkserver").Queue()
     multiprocessing.get_context("fork").Process(target=_has_a_tracker, args=(names,)).start()
     print(names.get())
+
+
+def a_pool_that_lasts_until_the_end():
+    import multiprocessing
+
+    with multiprocessing.Pool(1) as sys.pool:
+        print(sys.pool.apply(abs, (-1,)))
