@@ -71,7 +71,7 @@ fn witness() -> Option<&'static AtomicU32> {
 
 /// Sees to it that there are handlers, and that the hooks have run for every fork so far.
 #[inline]
-fn install() {
+pub(crate) fn install() {
     if witness().is_none_or(|word| word.load(Acquire) != UP_TO_DATE) {
         catch_up();
     }

@@ -161,8 +161,10 @@ fn a_child_without_fork_handlers_frees_nothing_of_its_parent() {
         let (queue, store) = (queue(), Store::builder().create().unwrap());
         store.insert("key", &message(2, [copied(2, 70_000)])).unwrap();
         let stored = tensors(store.get("key").unwrap().unwrap());
+        let heap = home();
         let mut kept = Some((hop(&queue, 1, &[70_000]), stored, shared_in(&home(), 3)));
         let let_go = || {
+            assert!(heap.member_id().is_err(), "it passes for its parent");
             kept = None;
             assert!(queue.put(&true.into(), NOW).unwrap_err().to_string().contains("_Fork"));
             super::messages::queue().put(&true.into(), NOW).unwrap();

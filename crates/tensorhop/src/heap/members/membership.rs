@@ -118,6 +118,8 @@ impl Users for Heap {
 impl Heap {
     #[inline]
     pub(crate) fn serial(&self) -> Result<u32> {
+        // A child that no fork handler has run for would pass for its parent.
+        sys::fork::install();
         match self.serial.load(Relaxed) {
             0 => Err(Error::Gone(format!(
                 "this process cannot use what it inherited from tensorhop: it was made by _Fork or \
