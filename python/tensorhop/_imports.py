@@ -22,26 +22,32 @@ _FORK_WAITS_SECONDS = 5
 _importers: dict[object, int] = {}
 # The standard modules that tensorhop uses, and in whose place the program has its own.
 _hidden: "dict[str, ModuleType]" = {}
+# A fork runs the newest handler first.
+_IS_AHEAD_OF_LOGGING = "logging" in sys.modules
 
 
 def _others_import() -> bool:
     return bool(set(_importers.values()) - {_thread.get_ident()})
 
 
+def _lock_of_logging() -> "Any":
+    """Many imports need it. None if logging's fork handler, which takes it, is yet to run."""
+    return None if _IS_AHEAD_OF_LOGGING else getattr(sys.modules.get("logging"), "_lock", None)
+
+
 def _await_imports() -> None:
     """A child that is forked during another thread's import would wait for that import for ever."""
     if not _others_import():
         return
-    # Many imports need logging's lock, which its own fork handler has taken. If that handler is
-    # too new to have run, it will still release the lock after the fork.
-    if (lock := getattr(sys.modules.get("logging"), "_lock", None)) and lock._is_owned():
+    if (lock := _lock_of_logging()) and lock._is_owned():
         lock.release()
     deadline = time.monotonic() + _FORK_WAITS_SECONDS
     try:
         while _others_import() and time.monotonic() < deadline:
             time.sleep(0.001)
     finally:
-        if lock := getattr(sys.modules.get("logging"), "_lock", None):
+        # Even if logging's handler is too new to have run, it releases this after the fork.
+        if lock := _lock_of_logging():
             lock.acquire()
 
 
