@@ -27,6 +27,8 @@ PIPE_BYTES = 96 << 10
 _READER_SECONDS = 0.1
 # How long an exiting process waits for a reader, if that could only be one of its own threads.
 _LAST_READER_SECONDS = 1.0
+# How long `empty` waits for a feeder's next message. Its process may be stopped.
+_FEEDER_SECONDS = 2.0
 _POLL_SECONDS = 0.005
 
 _sharer: Any = resource_sharer._ResourceSharer()  # type: ignore[attr-defined]
@@ -62,12 +64,13 @@ class Feeder:
     def __init__(self, queue: Any) -> None:
         self.queue, self.waiting = queue, collections.deque[Any]()
         self.is_abandoned, self.sent = False, 0
-        # Whether the oldest is in the queue already, and so must not count twice.
-        self.is_awaiting_fetch = False
         self.thread = threading.Thread(target=self._run, name="QueueFeederThread", daemon=True)
         self.thread.start()
         # As in the standard library, this comes after the children have been joined.
         self.at_exit = util.Finalize(None, self._finish, exitpriority=-5)
+        if util.is_exiting():
+            # A child runs those before it waits for its threads, one of which is still putting.
+            threading.Thread(target=self._finish, name="QueueFeederThread", daemon=False).start()
         if queue._counts_tasks:
             queue._add_task()
         queue._set_feeding(True)
@@ -76,19 +79,21 @@ class Feeder:
         while True:
             with _lock:
                 if not self.waiting or not self._is_wanted():
+                    self.queue._withdraw(len(self.waiting))
                     self.queue._set_feeding(False)
                     del _feeders[id(self.queue)]
                     break
             try:
                 self._send(self.waiting[0])
             except Exception as error:  # noqa: BLE001 - the queue reports it, as the standard one does
+                self.queue._withdraw(1)
                 self.queue._on_queue_feeder_error(error, self.waiting[0])
             self.waiting.popleft()
-            self.is_awaiting_fetch = False
             self.sent += 1
-        self.at_exit.cancel()
         if self.queue._counts_tasks:
             _native.Queue._task_done(self.queue)
+        # Last, or the process could exit with that task still counted.
+        self.at_exit.cancel()
 
     def _is_wanted(self) -> bool:
         """An executor that breaks closes its reader to stop the feeder."""
@@ -101,13 +106,14 @@ class Feeder:
             if not self.queue._await_reader(LONGEST_SLEEP):
                 continue
             try:
-                self.queue._feed(parcel or obj, True, LONGEST_SLEEP)
+                self.queue._feed(parcel or obj, True, LONGEST_SLEEP, is_promised=True)
                 break
             except (Full, OutOfMemoryError):
                 if not is_at_maxsize(self.queue):
                     parcel = parcel or Parcel(obj)
                 time.sleep(_POLL_SECONDS)
-        self.is_awaiting_fetch = True
+        else:
+            self.queue._withdraw(1)
         while parcel and self._is_wanted() and not parcel.is_fetched.wait(LONGEST_SLEEP):
             pass
 
@@ -141,16 +147,15 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
-def unsent(queue: object) -> int:
-    """How many messages this process has put that are not in the queue yet."""
-    feeder = _feeders.get(id(queue))
-    return max(len(feeder.waiting) - feeder.is_awaiting_fetch, 0) if feeder else 0
-
-
-def await_next(queue: _native.Queue) -> None:
-    """Wait while the queue is empty only because this process's feeder has yet to send."""
-    while id(queue) in _feeders and unsent(queue) and not _native.Queue.qsize(queue):
-        time.sleep(_POLL_SECONDS)
+def await_next(queue: _native.Queue) -> bool:
+    """Whether there is a message. This waits for one that a feeder is about to send."""
+    if _native.Queue.qsize(queue):
+        return True
+    if queue._size_with_promises():
+        for _ in attempts(_FEEDER_SECONDS, _POLL_SECONDS):
+            if _native.Queue.qsize(queue) or not queue._size_with_promises():
+                break
+    return _native.Queue.qsize(queue) > 0
 
 
 def is_at_maxsize(queue: _native.Queue) -> bool:
@@ -165,14 +170,19 @@ def join(queue: object) -> None:
 def put(queue: Any, obj: object, block: bool, timeout: float | None, may_fit: bool) -> None:
     """Send `obj` if the reader catches up soon, and otherwise leave it to a feeder."""
     for _ in attempts(timeout if block else 0, _POLL_SECONDS):
-        if may_fit and block and id(queue) not in _feeders:
+        is_full = 0 < native_maxsize(queue) <= queue._size_with_promises()
+        if may_fit and block and not is_full and id(queue) not in _feeders:
             patience = _READER_SECONDS if timeout is None else min(max(timeout, 0), _READER_SECONDS)
             if queue._await_reader(patience):
                 with contextlib.suppress(Full, OutOfMemoryError):
                     return queue._feed(obj, True, patience)  # type: ignore[no-any-return]
         with _lock:
-            if not 0 < native_maxsize(queue) <= _native.Queue.qsize(queue) + unsent(queue):
-                if id(queue) not in _feeders:
-                    _feeders[id(queue)] = Feeder(queue)
-                return _feeders[id(queue)].waiting.append(obj)
+            if not is_full and queue._promise():
+                try:
+                    if id(queue) not in _feeders:
+                        _feeders[id(queue)] = Feeder(queue)
+                    return _feeders[id(queue)].waiting.append(obj)
+                except BaseException:
+                    queue._withdraw(1)
+                    raise
     raise Full

@@ -118,13 +118,12 @@ class Queue(_Queue, standard.Queue):  # type: ignore[misc, type-arg]
         util.register_after_fork(self, _native.Queue._reopen)
 
     def qsize(self) -> int:
-        """The number of messages in the queue, with those that this process has yet to feed it."""
-        return _native.Queue.qsize(self) + _overflow.unsent(self)
+        """The number of messages in the queue, with those that feeders have yet to send."""
+        return self._size_with_promises()
 
     def empty(self) -> bool:
         """Return whether the queue has no message. If it has, `get_nowait` finds that."""
-        _overflow.await_next(self)
-        return super().empty()
+        return not _overflow.await_next(self)
 
     def join_thread(self) -> None:
         """Wait until all that this process has put is in the queue."""

@@ -206,16 +206,36 @@ impl Queue {
         })
     }
 
+    /// Counts a message that a feeder will send. False if the queue has no place for it.
+    fn _promise(this: &Bound<'_, Self>) -> PyResult<bool> {
+        let inner = Channel::held(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).promise(deadline))
+    }
+
+    fn _withdraw(this: &Bound<'_, Self>, count: u32) -> PyResult<()> {
+        let inner = Channel::held(this.as_super())?;
+        Call::new(this.py()).run(|deadline| kind!(inner, Queue).withdraw(count, deadline))
+    }
+
+    fn _size_with_promises(this: &Bound<'_, Self>) -> PyResult<u32> {
+        let (mut call, inner) = (Call::new(this.py()), Channel::held(this.as_super())?);
+        call.timeout = Some(Duration::ZERO);
+        call.run(|deadline| kind!(inner, Queue).size_with_promises(deadline))
+    }
+
     /// A `put` that passes by the feeder, and works after `close`.
+    #[pyo3(signature = (obj, block, timeout, is_promised = false))]
     fn _feed(
         this: &Bound<'_, Self>,
         obj: &Bound<'_, PyAny>,
         block: bool,
         timeout: Option<f64>,
+        is_promised: bool,
     ) -> PyResult<()> {
         let (mut call, inner) =
             (Call::timed(this.py(), block, timeout)?, Channel::held(this.as_super())?);
-        this.get().send(kind!(inner, Queue), &mut call, obj, &Turn::default())
+        let turn = if is_promised { Turn::promised() } else { Turn::default() };
+        this.get().send(kind!(inner, Queue), &mut call, obj, &turn)
     }
 
     fn _unfinished(this: &Bound<'_, Self>) -> PyResult<u64> {

@@ -66,9 +66,16 @@ pub struct Turn {
     pub(super) bytes: Cell<u64>,
     /// Whether the caller tries again and again instead of waiting, as an event loop does.
     pub(super) is_kept: bool,
+    /// Whether the queue counts the message already.
+    pub(super) is_promised: bool,
 }
 
 impl Turn {
+    /// That of a message which was promised.
+    pub fn promised() -> Self {
+        Self { is_promised: true, ..Self::default() }
+    }
+
     /// One that is kept between tries.
     pub fn kept() -> Self {
         Self { is_kept: true, ..Self::default() }

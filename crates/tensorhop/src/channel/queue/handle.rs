@@ -32,6 +32,25 @@ pub(super) struct QueueState {
     pub(super) reservation: CacheLine<Reservation>,
     pub(super) unfinished: U64,
     pub(super) all_done: Signal,
+    pub(super) promises: Promises,
+}
+
+/// The messages of any further sender go uncounted until they are sent.
+const PROMISERS: usize = 128;
+
+/// How many messages each sender keeps for later.
+#[repr(C)]
+pub(super) struct Promises {
+    /// Those from here on were never taken.
+    pub(super) used: U32,
+    pub(super) all: [Promised; PROMISERS],
+}
+
+#[repr(C)]
+pub(super) struct Promised {
+    pub(super) serial: U32,
+    /// The entry is free if this is 0.
+    pub(super) count: U32,
 }
 
 // SAFETY: `repr(C)`, and made of atomics.

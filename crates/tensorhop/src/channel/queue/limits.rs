@@ -25,12 +25,12 @@ impl Queue {
         self.channel.maxbytes() != 0 && !self.has(LIKE_A_PIPE | LIMIT_IS_ADVICE)
     }
 
-    /// Whether its messages have reached a limit that is only advice.
+    /// Whether its messages have reached a limit that is only advice, or its last places are promised.
     #[inline]
     pub fn is_backlogged(&self) -> bool {
         self.has(LIMIT_IS_ADVICE)
-            && self.channel.bytes() >= self.channel.maxbytes()
-            && self.depth() != 0
+            && (self.channel.bytes() >= self.channel.maxbytes() && self.depth() != 0
+                || self.is_promised_away())
     }
 
     /// Waits until they are below it, and there is room for one more.

@@ -3,6 +3,7 @@
 
 pub(crate) mod handle;
 pub(crate) mod limits;
+mod promises;
 mod readiness;
 pub(crate) mod receiving;
 mod sending;

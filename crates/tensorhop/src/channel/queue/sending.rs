@@ -102,6 +102,9 @@ impl Queue {
             if self.has(COUNTS_TASKS) {
                 txn.add64(&self.state().unfinished, 1);
             }
+            if turn.is_promised {
+                self.end_promises(&mut txn, 1)?;
+            }
             self.count_in(&mut txn, message.index())?;
             txn.append(message, |record| header.write(record))?;
         }
