@@ -16,6 +16,7 @@ from support.command import RUN
         "messages_larger_than_the_budget",
         "a_backlog_keeps_its_order_count_and_bound",
         "a_pool_that_lasts_until_the_end",
+        "others_count_a_backlog",
         "small_messages_fill_a_pipe",
         "imports_fail_before_the_first_use",
         "imports_fail_after_the_first_use",
@@ -41,6 +42,11 @@ def test_a_lambda_has_the_worker_s_globals(programs, method, launcher):
     assert programs.run("lambda_globals.py", method, launcher=launcher) == "done\n"
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_lambda_raises_rather_than_read_an_outdated_global(programs, method):
+    assert programs.run("changed_globals.py", method, launcher=RUN) == "done\n"
+
+
 def test_a_python_that_starts_imports_next_to_nothing():
     def modules(*launcher):
         command = [sys.executable, *launcher, "-c", "import sys; print(*sys.modules)"]
@@ -61,6 +67,57 @@ def test_a_fork_warns_only_of_the_program_s_threads(programs):
                 os.fork() or os._exit(0)
             assert len(seen) == count
             threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """)
+
+
+def test_a_killed_sender_s_backlog_stops_counting(programs):
+    source = """
+        import threading, tensorhop.multiprocessing as mp
+        context = mp.get_context("fork")
+        queue, has_put = context.Queue(5), context.Event()
+        def put():
+            for _ in range(5):
+                queue.put(bytes(1 << 20))
+            has_put.set()
+        (sender := context.Process(target=put)).start()
+        has_put.wait()
+        assert queue.full()
+        sender.kill()
+        sender.join()
+        assert queue.qsize() == 1 and queue.get() and queue.empty()
+        for number in range(5):
+            queue.put_nowait(number)
+    """
+    programs.run_source(source, env={"TENSORHOP_BUDGET": "8MiB"})
+
+
+def test_a_backlog_arrives_from_a_thread_that_outlasts_its_target(programs):
+    source = """
+        import threading, time, tensorhop.multiprocessing as mp
+        context = mp.get_context("fork")
+        queue, has_put = context.Queue(), context.Event()
+        def put():
+            threading.main_thread().join()
+            for number in range(5):
+                queue.put((number, bytes(1 << 20)))
+            has_put.set()
+        (sender := context.Process(target=lambda: threading.Thread(target=put).start())).start()
+        has_put.wait()
+        sender.join(0.3)
+        assert [queue.get(timeout=10)[0] for _ in range(5)] == list(range(5))
+    """
+    programs.run_source(source, env={"TENSORHOP_BUDGET": "8MiB"})
+
+
+@pytest.mark.parametrize("modules", ["logging, tensorhop", "tensorhop, logging"])
+def test_a_fork_that_waits_for_an_import_leaves_logging_free(programs, modules):
+    programs.run_source(f"""
+        import os, threading, {modules}
+        from tensorhop import _imports
+        _imports._importers["another thread's"] = 0
+        threading.Timer(0.1, _imports._importers.clear).start()
+        os.fork() or os._exit(0)
+        assert not logging._lock._is_owned()
     """)
 
 

@@ -2,6 +2,9 @@
 
 So a lambda sees what an initializer has set. The sender's values come along only for the names that
 the receiver lacks, such as those set after a fork, or under `if __name__ == "__main__":`.
+
+A program that was not written for tensorhop may run the task itself if it cannot be pickled, and so
+with the sender's values. There a task fails as it does in pickle, rather than use an outdated one.
 """
 
 import contextlib
@@ -9,6 +12,7 @@ import functools
 import gc
 import importlib
 import io
+import pickle
 import sys
 import types
 from multiprocessing import context
@@ -16,7 +20,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .. import _frameworks
-from . import lazy, notebooks
+from .._tracebacks import add_note, without_frames
+from . import lazy, notebooks, purity
 
 _MAIN = "__main__", "__mp_main__"
 # In the receiver: each value that was set for a sender, by the id of its namespace and its name.
@@ -53,6 +58,59 @@ def _find(name: str, file: str | None, package: str | None) -> dict[str, Any]:
     return {"__name__": name, "__file__": file, "__package__": package}
 
 
+class _Outdated(dict[str, Any]):
+    """A copy of a namespace, in which reading one of `names` raises."""
+
+    names: set[str]
+    error: Exception
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.names:
+            add_note(
+                self.error,
+                f"It reads the global {name!r}, which has another value in the worker. Pass that "
+                "as an argument.",
+            )
+            raise self.error
+        return super().__getitem__(name)
+
+
+class _Checked:
+    """Pickled, this arrives as the globals of a task that counts on the values that it `uses`."""
+
+    def __init__(self, function: Any, uses: dict[str, Any]) -> None:
+        self.receivers, self.error = _Receivers(function.__globals__), None
+        self.fingerprints = {name: purity.fingerprint(value) for name, value in uses.items()}
+        try:
+            pickle.dumps(function)
+        except (pickle.PicklingError, AttributeError) as error:
+            self.error = without_frames(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _check, (self.receivers, self.fingerprints, self.error)
+
+
+def _check(namespace: dict[str, Any], fingerprints: dict[str, object], error: Any) -> object:
+    names = {
+        name
+        for name, fingerprint in fingerprints.items()
+        if _is_own(namespace, name)
+        and purity.fingerprint(namespace[name]) != fingerprint
+        and not purity.may_assign(namespace, name)
+    }
+    if not (names and error):
+        return namespace
+    outdated = _Outdated(namespace)
+    outdated.names, outdated.error = names, error
+    return outdated
+
+
+def _is_own(namespace: dict[str, Any], name: str) -> bool:
+    """Whether the receiver has a value that no sender has brought."""
+    key = id(namespace), name
+    return name in namespace and not (key in _brought and _brought[key] is namespace[name])
+
+
 def _is_same_file(first: object, second: object) -> bool:
     """One of them may be relative."""
     return str(first).rpartition("/")[2] == str(second).rpartition("/")[2]
@@ -79,7 +137,7 @@ def _can_travel(value: object) -> bool:
     return True
 
 
-def reduce(function: Any, cloud: Any, defined: set[str] | None) -> Any:
+def reduce(function: Any, cloud: Any, defined: set[str] | None, only_pure: bool) -> Any:
     """`defined` is for a receiver that gets `__main__` from its messages: see `notebooks.py`."""
     namespace = function.__globals__
     is_main = namespace is vars(sys.modules["__main__"])
@@ -99,6 +157,10 @@ def reduce(function: Any, cloud: Any, defined: set[str] | None) -> Any:
             None,
             _filler(reduced),
         )
+    if only_pure and used and "<" in function.__code__.co_qualname:
+        checked = _Checked(function, used)
+        arguments = tuple(checked if type(it) is _Receivers else it for it in reduced[1])
+        reduced = reduced[0], arguments, *reduced[2:]
     # Locks and queues do pickle for a child, but must do so only once.
     if context.get_spawning_popen() is None:
         used = {name: value for name, value in used.items() if _can_travel(value)}
@@ -116,6 +178,7 @@ def _fill(fill: Any, function: Any, state: tuple[Any, dict[str, Any], None]) -> 
     if builtins is not None:
         namespace["__builtins__"] = builtins
     for name, value in state[1].items():
-        key = id(namespace), name
-        if name not in namespace or (key in _brought and _brought[key] is namespace[name]):
-            namespace[name] = _brought[key] = value
+        if type(namespace) is _Outdated:
+            namespace.setdefault(name, value)
+        elif not _is_own(namespace, name):
+            namespace[name] = _brought[id(namespace), name] = value

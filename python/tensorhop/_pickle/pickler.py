@@ -180,7 +180,8 @@ class _Pickler(pickle.Pickler):
         if not isinstance(obj, type):
             if self.wanted.interactive and self.defined is None:
                 self.defined = set()
-            return _imports.load("_pickle.namespaces").reduce(obj, self.cloud, self.defined)
+            namespaces = _imports.load("_pickle.namespaces")
+            return namespaces.reduce(obj, self.cloud, self.defined, self.wanted.only_pure)
         reduced = self.cloud.reducer_override(obj)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced

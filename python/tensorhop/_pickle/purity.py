@@ -4,6 +4,7 @@ Such a program may catch the pickling error and run the task itself. The task th
 objects that it has captured, where a worker would change only its copies.
 """
 
+import collections
 import dis
 import enum
 import functools
@@ -17,6 +18,7 @@ from .._tracebacks import add_note
 from . import by_value
 
 _ATOMS = (str, bytes, range, type(None), numbers.Number, enum.Enum, types.ModuleType)
+_CONTAINERS = (list, dict, set, bytearray, collections.deque)
 _WRITES = {"STORE_DEREF", "DELETE_DEREF", "STORE_GLOBAL", "DELETE_GLOBAL"}
 
 
@@ -35,6 +37,25 @@ def _uses(code: types.CodeType) -> tuple[set[str], bool]:
     return (
         {it.argval for it in steps if it.opname == "LOAD_GLOBAL"},
         any("GLOBAL" in it.opname or it.argval in code.co_freevars for it in writes),
+    )
+
+
+@functools.lru_cache(256)
+def _attributes(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The names of those that it reads, and of those that it sets, on any object."""
+    steps = [it for it in _instructions(code) if it.opname.endswith(("_ATTR", "_METHOD"))]
+    reads = {it.argval for it in steps if it.opname.startswith("LOAD")}
+    return reads, {it.argval for it in steps if not it.opname.startswith("LOAD")}
+
+
+def _has_state(holder: object, code: types.CodeType) -> bool:
+    """Whether `code` may change a class or function that it uses, as in `Stats.calls += 1`."""
+    if not isinstance(holder, type | types.FunctionType):
+        return False
+    reads, sets = _attributes(code)
+    own = vars(holder)
+    return any(name in own for name in sets) or any(
+        isinstance(own.get(name), _CONTAINERS) for name in reads
     )
 
 
@@ -60,11 +81,13 @@ def _is_mutable(obj: Any, seen: set[int]) -> bool:
         parts = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
         parts += [cell.cell_contents for cell in obj.__closure__ or () if cell != types.CellType()]
         # A profiler hides a script's own functions from pickle, but those are no closures.
-        if "<" in obj.__qualname__:
+        if "<" in obj.__code__.co_qualname:
             names, writes = _uses(obj.__code__)
             if writes:
                 return True
             parts += [obj.__globals__.get(name) for name in names]
+            if any(_has_state(part, obj.__code__) for part in parts):
+                return True
     return any(_is_mutable(part, seen) for part in parts)
 
 
@@ -88,3 +111,35 @@ def check(obj: Any) -> None:
             "is what you want, make the pool or executor with tensorhop.get_context().",
         )
         raise
+
+
+def fingerprint(value: Any) -> object:
+    """What tells one immutable value from another, and is the same in every process."""
+    if isinstance(value, tuple):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, frozenset):
+        return frozenset(map(fingerprint, value))
+    if type(value) in (str, bytes, int):
+        return value
+    if isinstance(value, _ATOMS):
+        return repr(value)
+    return type(value).__name__, getattr(value, "__qualname__", None)
+
+
+def may_assign(namespace: dict[str, Any], name: str) -> bool:
+    """Whether one of a module's functions, such as an initializer, can set that global."""
+    values = list(namespace.values())
+    values += [it for cls in values if isinstance(cls, type) for it in vars(cls).values()]
+    functions = (it.__func__ if type(it) in (staticmethod, classmethod) else it for it in values)
+    return any(
+        not _assigned(it.__code__).isdisjoint((name, "globals"))
+        for it in functions
+        if type(it) is types.FunctionType and it.__globals__ is namespace
+    )
+
+
+@functools.lru_cache(1024)
+def _assigned(code: types.CodeType) -> set[str]:
+    """The globals that it sets, and "globals" if it uses that function."""
+    steps = _instructions(code)
+    return {it.argval for it in steps if it.opname == "STORE_GLOBAL" or it.argval == "globals"}

@@ -1,5 +1,6 @@
 """Programs that print the same with and without `tensorhop run`."""
 
+import functools
 import os
 import pickle
 import sys
@@ -23,6 +24,21 @@ def _tasks():
         def record(self, x):
             self.last = x
 
+    class Totals:
+        count, items = 0, []
+
+    def totalling(x):
+        Totals.count += 1
+
+    def self_counting(x):
+        self_counting.calls += 1
+
+    @functools.wraps(_fill)
+    def wrapper(x):
+        HISTORY.append(x)
+
+    self_counting.calls = 0
+    yield from (totalling, self_counting, wrapper, lambda x: Totals.items.append(x))
     append, recorder = seen.append, Recorder()
     yield lambda x: seen.append(x)
     yield lambda x: append(x)
@@ -155,6 +171,28 @@ def a_backlog_keeps_its_order_count_and_bound():
     time.sleep(0.3)
     print([queue.get()[0] for _ in range(20)])
     writer.join()
+
+
+def _put_and_tell(queue, data, has_put):
+    _put_all(queue, data)
+    has_put.set()
+
+
+def others_count_a_backlog():
+    import multiprocessing
+    from queue import Full
+
+    os.environ["TENSORHOP_BUDGET"], data = "8MiB", bytes(1 << 20)
+    queue, has_put = multiprocessing.Queue(20), multiprocessing.Event()
+    multiprocessing.Process(target=_put_and_tell, args=(queue, data, has_put)).start()
+    has_put.wait()
+    print(queue.qsize(), queue.full())
+    try:
+        queue.put_nowait(None)
+    except Full:
+        print("full")
+    while size := queue.qsize():
+        print(size, queue.get()[0])
 
 
 def small_messages_fill_a_pipe():
