@@ -102,4 +102,5 @@ def _register_again() -> None:
 # Asking for the reports logs those that are waiting.
 os.register_at_fork(after_in_child=_forget, after_in_parent=_native.reports)
 atexit.register(_native.reports)
+atexit.register(_native.forget_usual_entries)
 fork_warning.register()

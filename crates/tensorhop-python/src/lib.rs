@@ -40,7 +40,7 @@ mod _native {
             Placement, address_of, adopt, copies, empty, is_shared, is_shared_buffer,
             is_shared_range, lend, pinned_twin, plan_copy, private_views,
         },
-        codec::usual::pickles_as_usual,
+        codec::usual::{forget_usual_entries, pickles_as_usual},
         runtime::call::install,
         runtime::logging::reports,
         runtime::stats::{budget, census},

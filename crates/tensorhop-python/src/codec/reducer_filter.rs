@@ -10,6 +10,7 @@ use pyo3::exceptions::PyAttributeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::frameworks::{self, Handler};
 use crate::runtime::cached::intern;
@@ -107,6 +108,15 @@ impl ReducerFilter {
             method_type,
             ordinary: Mutex::default(),
         })
+    }
+
+    /// Without this the filter could never be collected, nor the program's classes that it refers
+    /// to, nor their globals. So the files in those would not be flushed at exit.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.for_type)?;
+        self.reducers.iter().try_for_each(|table| visit.call(table))?;
+        let ordinary = self.ordinary.try_lock();
+        ordinary.iter().flat_map(|it| it.iter()).try_for_each(|(class, _)| visit.call(class))
     }
 
     fn __get__<'py>(

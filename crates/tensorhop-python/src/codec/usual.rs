@@ -3,40 +3,54 @@
 //! Nothing announces such a change. So Python lists the entries of dictionaries that decide it, and
 //! each message looks at those that bear on it.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::runtime::call::hooks;
 
 /// A dictionary, a key, and its usual value, or `None` if it usually has none.
 type Entry = (Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>);
 
-/// By the subject's address. The subjects are kept alive.
-static ENTRIES: Mutex<Option<FxHashMap<usize, &'static [Entry]>>> = Mutex::new(None);
+type Known = FxHashMap<usize, (Py<PyAny>, Arc<[Entry]>)>;
+
+/// By the subject's address, with the subject. `None` once the program is exiting.
+static KNOWN: Mutex<Option<Known>> = Mutex::new(Some(Known::with_hasher(FxBuildHasher)));
+
+/// It is locked only with the GIL held, and never around Python code.
+fn known() -> MutexGuard<'static, Option<Known>> {
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The entries lead to the program's globals, whose files are flushed only if those can be freed.
+#[pyfunction]
+pub fn forget_usual_entries() {
+    let _dropped_unlocked = known().take();
+}
 
 /// `subject` is `None` for plain containers, `object` for any pickle, or the type of a tensor.
 #[pyfunction]
 #[inline]
 pub fn pickles_as_usual(subject: &Bound<'_, PyAny>) -> PyResult<bool> {
-    // It is locked only with the GIL held, and never around Python code.
-    let known = || ENTRIES.lock().unwrap_or_else(PoisonError::into_inner);
     let (py, address) = (subject.py(), subject.as_ptr() as usize);
-    let found = known().as_ref().and_then(|known| known.get(&address).copied());
+    let found = known().as_ref().and_then(|known| Some(known.get(&address)?.1.clone()));
     let entries = match found {
         Some(entries) => entries,
         None => {
-            let listed: Vec<Entry> =
-                hooks(py)?.call_method1("usual_entries", (subject,))?.extract()?;
-            std::mem::forget(subject.clone());
-            let entries = &*listed.leak();
-            known().get_or_insert_default().insert(address, entries);
+            let listed = match hooks(py)?.call_method1("usual_entries", (subject,)) {
+                // The package may have been cleared. The standard pickler is never wrong.
+                Err(_) if known().is_none() => return Ok(false),
+                listed => listed?,
+            };
+            let entries: Arc<[Entry]> = listed.extract::<Vec<Entry>>()?.into();
+            let kept = (subject.clone().unbind(), entries.clone());
+            let _dropped_unlocked = known().as_mut().map(|known| known.insert(address, kept));
             entries
         }
     };
-    for (table, key, usual) in entries {
+    for (table, key, usual) in &*entries {
         let now = table.bind(py).get_item(key)?;
         if now.as_ref().map(Bound::as_ptr) != usual.as_ref().map(Py::as_ptr) {
             return Ok(false);
