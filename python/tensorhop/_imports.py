@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_LIBRARY = os.path.dirname(getattr(os, "__file__", ""))
 # An import may need a lock that the forking thread has.
 _FORK_WAITS_SECONDS = 5
 # The thread of each import under way.
@@ -79,26 +80,38 @@ def _take_out(names: set[str]) -> "dict[str, ModuleType]":
     return {name: sys.modules.pop(name) for name in found}
 
 
+def _before_library() -> list[str]:
+    return sys.path[: sys.path.index(_LIBRARY)] if _LIBRARY in sys.path else []
+
+
+def uncover_own_modules(spared: set[str]) -> set[str]:
+    """After `sys.path` has changed: hide the standard modules that would pass for the program's."""
+    names = _shadowed(_before_library()).intersection(sys.modules) - spared
+    _hidden.update(_take_out(names))
+    return names
+
+
 def _import_past_shadows(name: str) -> "ModuleType":
     """tensorhop gets the standard modules, and the program goes on getting its own."""
-    library = os.path.dirname(getattr(os, "__file__", ""))
-    before = sys.path[: sys.path.index(library)] if library in sys.path else []
     # One that was imported from the library anyway is not hidden.
     names = {
         it
-        for it in _shadowed(before)
+        for it in _shadowed(_before_library())
         if it not in sys.builtin_module_names
-        and not str(getattr(sys.modules.get(it), "__file__", "")).startswith(f"{library}/")
+        and not str(getattr(sys.modules.get(it), "__file__", "")).startswith(f"{_LIBRARY}/")
     }
     if not names:
         return _import(name)
     own = _take_out(names)
     sys.modules.update(_hidden)
-    sys.path.insert(0, library)
+    # Those that are written in C have a folder of their own.
+    standard = [_LIBRARY, *(it for it in sys.path if str(it).endswith("/lib-dynload"))]
+    sys.path[:0] = standard
     try:
         return _import(name)
     finally:
-        sys.path.remove(library)
+        for folder in standard:
+            sys.path.remove(folder)
         _hidden.update(_take_out(names))
         sys.modules.update(own)
 

@@ -182,3 +182,32 @@ def test_the_first_child_leaves_as_its_warm_siblings_do(script, tmp_path):
     assert (first.exitcode, open("{tmp_path}/out").read()) == (3, "flushed")
     """
     assert script(main, top, env={"PYTHONUNBUFFERED": ""}) == "printed\n"
+
+
+def test_it_knows_which_cpu_it_is_on(script):
+    top = """
+    import ctypes, numpy
+
+    def move_to(cpu):
+        os.sched_setaffinity(0, [cpu])
+        return ctypes.CDLL(None).sched_getcpu()
+    """
+    main = """
+    warm_up()
+    for cpu in sorted(os.sched_getaffinity(0))[:2]:
+        assert ask(move_to, cpu) == (True, cpu)
+    """
+    script(main, top)
+
+
+def test_no_audit_hook_runs_python_once_it_has_its_libraries(script):
+    top = """
+    import numpy
+
+    def hooks_that_run():
+        from tensorhop._start import watch
+        return watch._audit_hook().func.__module__
+    """
+    script(
+        "assert [ask(hooks_that_run) for _ in 'ab'] == [(0, '_operator'), (1, '_operator')]", top
+    )

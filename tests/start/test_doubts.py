@@ -77,6 +77,32 @@ def test_a_sitecustomize_runs_in_each_child(script, tmp_path):
     script(main, top, env={"PYTHONPATH": str(tmp_path / "site")})
 
 
+def test_a_profiler_that_the_main_module_sets(script):
+    top = "sys.setprofile(lambda *_: None)\nimport numpy\ndef has(): return bool(sys.getprofile())"
+    script("assert [ask(has) for _ in range(2)] == [(False, True)] * 2", top)
+
+
+def test_the_programs_own_module_with_a_standard_name(script, tmp_path):
+    (tmp_path / "string.py").write_text("OWN = 1")
+    top = "import numpy, string\ndef own(): return string.OWN"
+    script("assert [ask(own) for _ in range(2)] == [(False, 1)] * 2", top)
+
+
+def test_the_programs_own_module_in_place_of_a_standard_extension(script, tmp_path):
+    (tmp_path / "resource.py").write_text("")
+    script("assert [ask(abs, -1)[1] for _ in range(2)] == [1, 1]")
+
+
+def test_a_limit_on_the_size_of_files(script):
+    main = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    assert not ask(int)[0] and not ask(int)[0]
+    assert not sys.modules["tensorhop._start.starter"]._families[-1].template
+    """
+    script(main)
+
+
 @pytest.fixture
 def library(tmp_path):
     """Installs a package with this source under a vetted name, and returns the environment."""

@@ -77,6 +77,26 @@ def test_it_survives_ctrl_c_in_silence(script):
     assert script(main, FIND) == ""
 
 
+def test_an_alarm_during_the_wait_for_it_is_raised(script):
+    main = """
+    def ring(*_):
+        raise TimeoutError("alarm")
+
+    ask(int)
+    signal.signal(signal.SIGALRM, ring)
+    template = sys.modules["tensorhop._start.starter"]._Template
+    wait = template.wait
+    template.wait = lambda *args: signal.raise_signal(signal.SIGALRM)
+    try:
+        ask(int)
+    except TimeoutError as error:
+        print(error)
+    template.wait = wait
+    assert ask(int)[0]
+    """
+    assert script(main, FIND) == "alarm\n"
+
+
 @pytest.mark.parametrize("ending", ["", "os._exit(0)"])
 def test_it_ends_with_its_program(script, ending):
     output = script(f"warm_up(); print(keepers()[0].pid, template().pid); {ending}", FIND)

@@ -16,6 +16,7 @@ from typing import Any
 
 from .._patch.registry import DRAWS
 from . import libraries
+from .watch import audit
 
 
 def _culprit(frame: FrameType | None) -> str | None:
@@ -64,14 +65,15 @@ class Draws:
         DRAWS.apply(stand_ins)
 
         def note_temporary(event: str, args: Any) -> None:
-            if is_on and event.startswith("tempfile."):
+            if event.startswith("tempfile."):
                 self._temporary.append(args[0])
 
-        sys.addaudithook(note_temporary)
+        audit(note_temporary)
         try:
             yield
         finally:
             is_on = False
+            audit(None)
             DRAWS.apply(originals)
             # `from os import urandom` has taken a stand-in.
             for names in filter(None, (_plain_globals(it) for it in list(sys.modules.values()))):

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import resource
 import stat
 import sys
 
@@ -27,6 +28,9 @@ _NAMESPACES = (
     "user",
     "uts",
 )
+
+# A lesson is a file, which holds the environment twice for each import.
+_LEAST_FILE_BYTES = 1 << 28
 
 
 class Unknown(Exception):
@@ -72,6 +76,8 @@ def state() -> tuple[object, ...]:
         _identity("/proc/self/ns/pid"),
     ):
         raise Unknown("they start in another PID namespace")
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LEAST_FILE_BYTES:
+        raise Unknown("the size of files is limited")
     return (
         _native.environment(),
         status,

@@ -1,6 +1,7 @@
 """The first child: really spawned, it writes down what it imports, for a template to follow."""
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -9,11 +10,15 @@ from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any
 
+from .. import _imports
 from .._patch.registry import PREPARATION
 from . import libraries, settings
 from .leaving import Leaving
 from .lesson import Lesson
 from .watch import Snapshot, Watch, globals_of, hide_frames
+
+# A real child has these too, whatever the program's folder holds.
+_BEFORE_OURS = [*itertools.takewhile(lambda name: name != "tensorhop", sys.modules)]
 
 
 def _start_up_doubt() -> str | None:
@@ -42,6 +47,8 @@ class _Learner(Watch):
         # All that a template has too.
         self.known = dict(sys.modules)
         self._remember()
+        if own := _imports.uncover_own_modules(spared={*_BEFORE_OURS}):
+            self.doubt(f"the program has a module named {min(own)}, as the standard library has")
         if reason := _start_up_doubt():
             self.doubt(reason)
 

@@ -57,6 +57,12 @@ def is_of_a_vetted_package(shared_library: str) -> bool:
     return is_driver or (not found and is_installed(shared_library))
 
 
+def is_a_tool_preloaded() -> bool:
+    """A profiler in `LD_PRELOAD` writes its results in a destructor. An allocator has none."""
+    paths = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    return any("malloc" not in os.path.basename(path) for path in paths)
+
+
 def state() -> object:
     """What a program can change without a call that `watch.py` sees: Cython's calls are silent."""
     mtrand: Any = sys.modules.get("numpy.random.mtrand")

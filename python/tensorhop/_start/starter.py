@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import fcntl
+import itertools
 import marshal
 import os
 import select
@@ -10,6 +11,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -72,6 +74,18 @@ def _receive_number(link: socket.socket) -> int:
     if len(data := link.recv(8)) != 8:
         raise ConnectionError
     return int.from_bytes(data)
+
+
+def _is_from_a_handler(error: BaseException) -> bool:
+    """Whether one of the program's signal handlers raised it, such as an alarm's."""
+    handlers = [getattr(signal.getsignal(it), "__code__", None) for it in signal.valid_signals()]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in itertools.pairwise(frames):
+        # A handler is given the frame that it interrupts, perhaps in `*args`.
+        given = [it for v in frame.f_locals.values() for it in (v if type(v) is tuple else [v])]
+        if frame.f_code in handlers or any(it is interrupted for it in given):
+            return True
+    return False
 
 
 def discard(pid: int) -> None:
@@ -194,7 +208,10 @@ class Family:
             if not lesson.read().suits(order.leads):
                 return None
             child = self.template.fork(order)
-        except Exception as error:  # noqa: BLE001 - whatever it is, a real child will do
+        except Exception as error:
+            if _is_from_a_handler(error):
+                raise
+            # Whatever else it is, a real child will do.
             self.failures += 1
             self.retire()
             self._show(f"the template was killed, or failed ({error!r})")
@@ -260,7 +277,7 @@ def _find(order: Order, flags: object) -> tuple[Family | None, bool]:
         if family.key == key and (family.lesson.read().suits(order.leads) or reason):
             _families.remove(family)
             _families.append(family)
-            return family, False
+            return None if reason else family, False
     _families.append(family := Family(key, order))
     if len(_families) > _MOST_LESSONS:
         _families.pop(0).close()

@@ -14,7 +14,7 @@ from multiprocessing import process, spawn
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .. import _native
+from .. import _imports, _native
 from . import inherited, libraries, settings
 from .draws import Draws
 from .learner import is_shadowed, loaded_since
@@ -178,7 +178,7 @@ class Stock:
         for name, needed in () if is_too_early else _OURS.items():
             if needed in before:
                 with contextlib.suppress(Exception):
-                    importlib.import_module(name)
+                    _imports.import_safely(name)
         self.ours = {name: it for name, it in sys.modules.items() if name not in before}
         self.index = 0
         if problem := self._problem(self.ours):

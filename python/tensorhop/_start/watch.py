@@ -12,6 +12,7 @@ import functools
 import importlib
 import io
 import logging
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -36,7 +37,8 @@ _PURE = frozenset(
 )
 _IMPURE = frozenset(
     """print input breakpoint sleep tzset register register_error setrecursionlimit stack_size
-    setswitchinterval setdlopenflags set_int_max_str_digits""".split()  # noqa: SIM905
+    setswitchinterval setdlopenflags set_int_max_str_digits getprofile setprofile
+    _setprofileallthreads""".split()  # noqa: SIM905
 )
 _QUERIES = frozenset(
     """fspath stat lstat fstat access listdir scandir readlink getcwd getcwdb getpid getppid getuid
@@ -143,6 +145,20 @@ def globals_of(names: Iterable[str]) -> tuple[list[str], list[dict[str, Any]]]:
     return plain, [vars(sys.modules[name]) for name in plain]
 
 
+@functools.cache
+def _audit_hook() -> Any:
+    sys.addaudithook(hook := functools.partial(operator.is_))
+    return hook
+
+
+def audit(hook: Callable[[str, Any], object] | None) -> None:
+    """Set the audit hook, or end it.
+
+    Python can remove none, and calls each even for `id`. So there is one, which ends up in C.
+    """
+    _audit_hook().__setstate__((hook or operator.is_, (), None, None))
+
+
 def hide_frames(function: Any) -> Any:
     """Pass it off as importlib's, so that a warning in an import is charged to the importer."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
@@ -169,10 +185,10 @@ class Watch:
 
     def prepare(self, data: dict[str, Any], leads: list[str]) -> None:
         spawn.prepare({key: value for key, value in data.items() if key not in MAIN_KEYS})
-        sys.addaudithook(self._audit)
         self._hook = self._import_hook()
-        self.begin()
+        audit(self._audit)
         try:
+            self.begin()
             self.resume()
             spawn.prepare({key: data[key] for key in MAIN_KEYS if key in data})
             self.is_in_main = False
@@ -181,6 +197,7 @@ class Watch:
                 importlib.import_module(name)
         finally:
             self.pause()
+            audit(None)
 
     def resume(self) -> None:
         if not self.is_over:

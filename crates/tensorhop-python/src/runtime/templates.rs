@@ -59,6 +59,32 @@ unsafe extern "C" fn fork_twice(release: c_int) -> libc::pid_t {
     }
 }
 
+/// Has the kernel keep the C library's note of the current CPU up to date again.
+///
+/// `vfork` drops that registration, and a fork from there has none to inherit. `sched_getcpu`, and
+/// allocators with a cache for each CPU, would go on reading the template's last one.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn register_rseq() {
+    const LEAST_BYTES: u32 = 32;
+    const SIGNATURE: u32 = if cfg!(target_arch = "x86_64") { 0x5305_3053 } else { 0xd428_bc00 };
+    // SAFETY: glibc exports both from 2.35 on, with these types, and a size of 0 if it has not
+    // registered. The area lies at that offset from the thread pointer for as long as the thread.
+    unsafe {
+        let offset = libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_offset".as_ptr()).cast::<isize>();
+        let size = libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_size".as_ptr()).cast::<u32>();
+        if offset.is_null() || size.is_null() || *size == 0 {
+            return;
+        }
+        let thread: *mut u8;
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, nomem));
+        let area = thread.wrapping_offset(*offset);
+        libc::syscall(libc::SYS_rseq, area, (*size).max(LEAST_BYTES), 0, SIGNATURE);
+    }
+}
+
 /// Forks a grandchild, in which this returns true. It is orphaned when `release` can be read.
 ///
 /// The caller must be Python's only thread. C libraries' fork handlers run, but not Python's, which
@@ -69,8 +95,11 @@ pub fn fork_orphan(release: c_int) -> PyResult<bool> {
     let pid = check(unsafe { fork_twice(release) })?;
     if pid != 0 {
         reap(pid);
+        return Ok(false);
     }
-    Ok(pid == 0)
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    register_rseq();
+    Ok(true)
 }
 
 /// Forks a child that exits at once. Libraries such as OpenBLAS stop their threads before a fork.
