@@ -38,6 +38,7 @@ def leave():
 def test_the_exit_code_goes_by_the_streams_in_use(script):
     top = f"""{PARTS}
 def detach():
+    os.dup2(1, 2)
     sys.stdout = codecs.getwriter("utf-8")(sys.stdout.detach())
     print("wrapped")
 
@@ -72,6 +73,7 @@ def keep_unhashable():
 
 
 def test_an_arrow_stream_is_flushed(script, tmp_path):
+    pytest.importorskip("pyarrow")
     top = f"""
     import pyarrow
 

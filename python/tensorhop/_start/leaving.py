@@ -5,6 +5,7 @@ handlers and the joining of threads are Python's own. This steps in as Python tu
 """
 
 import _thread
+import contextlib
 import gc
 import io
 import itertools
@@ -94,8 +95,13 @@ def _flush(*streams: Any) -> bool:
 
 
 def _layers_of(*streams: Any) -> set[int]:
-    buffers = [getattr(stream, "buffer", None) for stream in streams]
-    return {*map(id, (*streams, *buffers, *(getattr(it, "raw", None) for it in buffers)))}
+    layers = {*map(id, streams)}
+    for stream in streams:
+        # It may be None, unbuffered or detached.
+        with contextlib.suppress(AttributeError, ValueError):
+            layers.add(id(stream.buffer))
+            layers.add(id(stream.buffer.raw))
+    return layers
 
 
 class Leaving:
