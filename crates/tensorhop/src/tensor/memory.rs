@@ -74,6 +74,7 @@ enum Backing {
     CopyOnWrite(CowBlock),
     /// With what keeps the bytes under it.
     Overlaid(#[allow(dead_code)] Overlay, #[allow(dead_code)] Arc<dyn Any + Send + Sync>),
+    OverlaidBlock(#[allow(dead_code)] Overlay, Hold),
     Heap(Hold),
     Pool(Lease),
 }
@@ -152,7 +153,7 @@ impl Memory {
                     .then(|| Overlay::new(hold.heap(), arena, extent))
                     .flatten()
                 {
-                    Some(it) => Ok((it.address, Backing::Overlaid(it, Arc::new(hold)))),
+                    Some(it) => Ok((it.address, Backing::OverlaidBlock(it, hold))),
                     None => windows.show(hold).map(|it| (it.address(), Backing::CopyOnWrite(it))),
                 }
             }
@@ -353,6 +354,7 @@ impl Memory {
             Backing::Private(_) | Backing::CopiedOut(_) => true,
             Backing::Received(block) => block.heap().can_spare(0),
             Backing::CopyOnWrite(block) => block.hold().heap().can_spare(0),
+            Backing::OverlaidBlock(_, hold) => hold.heap().can_spare(0),
             Backing::Overlaid(..) | Backing::Heap(_) | Backing::Pool(_) => false,
         }
     }
@@ -411,8 +413,10 @@ impl Drop for Memory {
         // A registration cache is told at once of a large tensor, so that it unpins the pages. For a
         // small one a system call would be too slow, and it is told only before they can be stale.
         const WORTH_A_CALL: u64 = 1 << 20;
-        let was_in_heap = matches!(self.backing, Backing::Received(_) | Backing::Overlaid(..))
-            || self.is_shared && self.device == Device::Cpu;
+        let was_in_heap = matches!(
+            self.backing,
+            Backing::Received(_) | Backing::Overlaid(..) | Backing::OverlaidBlock(..)
+        ) || self.is_shared && self.device == Device::Cpu;
         if was_in_heap && self.len >= WORTH_A_CALL {
             invalidate_registrations(self.address..self.address + self.len as usize);
         }

@@ -10,7 +10,7 @@ use crate::heap::layout::VERSION;
 use crate::raw::{self, Keeper, Ticket};
 use crate::{Error, Latest, Queue, Result};
 
-const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x0008_c39f_1b8e_e3f3)];
+const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0x84cb_5c09_fc1e_c5ed)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
 const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
@@ -19,6 +19,7 @@ const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack
 /// Each is a file, and how a definition starts there.
 const ALSO_SHARED: &[(&str, &[&str])] = &[
     ("channel/queue/handle.rs", &["const DROPS_OLDEST", "const PINS", "const COUNTS_TASKS"]),
+    ("channel/queue/handle.rs", &["const LIKE_A_PIPE", "const LIMIT_IS_ADVICE"]),
     ("channel/service/layout.rs", &["const REQUEST", "const REPLY", "const HAS_LEFT"]),
     ("channel/service/layout.rs", &["enum Phase"]),
     ("channel/queue/readiness.rs", &["const UNREADABLE", "const READABLE", "const UNKNOWN"]),
