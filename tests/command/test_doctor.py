@@ -108,7 +108,8 @@ def test_frameworks_are_tried_and_a_crash_is_a_finding(tmp_path, fake_driver):
     checks = {check["name"]: check for check in report("doctor", status=1, **options)["checks"]}
     assert checks["numpy"]["status"] == "ok"
     assert "no visible GPU" in checks["cuda driver"]["detail"]
-    assert having("warning", checks) == {"torch", "budget"}
+    assert having("warning", checks) == {"torch", "budget", "warm starts"}
+    assert "numpy is not an installed package" in checks["warm starts"]["detail"]
     assert having("failed", checks) == {"jax"}
     assert "signal 9" in checks["jax"]["detail"]
 

@@ -123,16 +123,18 @@ def test_other_frameworks_arrays_go_by_value_too(programs):
     programs.call(send_a_jax_array_on_a_shared_tensor, env={"JAX_PLATFORMS": "cpu"})
 
 
-def test_what_a_broadcast_gives_stays_shared_and_can_grow():
+def test_what_a_broadcast_gives_can_be_shared_and_grow_without_reaching_other_ranks():
+    from tensorhop import _native
     from tensorhop.distributed import _packing
 
     sent = [torch.zeros(4), torch.zeros(4), np.zeros(4)]
     _, buffers = _packing.pack(sent, lambda buffer: tensorhop.empty(buffer.size, torch.uint8))
-    given, other_ranks = _packing.unpack(buffers), _packing.unpack(buffers)
+    given, other_ranks = (_packing.unpack(_native.private_views(buffers, True)) for _ in range(2))
     by_queue(look_and_fill, given)
+    assert [one.tolist() for one in given] == [[7] * 4, [7] * 4, [0] * 4]
     for tensor in given[:2]:
         tensor.resize_(4096).fill_(1)
-    assert [one.tolist() for one in other_ranks] == [[7] * 4] * 3
+    assert [one.tolist() for one in other_ranks] == [[0] * 4] * 3
 
 
 @pytest.mark.parametrize("route", [by_queue, by_pipe])

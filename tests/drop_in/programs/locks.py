@@ -15,7 +15,7 @@ from multiprocessing import util
 import tensorhop
 import tensorhop.multiprocessing as mp
 from support import DEADLINE, finish, wait_until
-from support.heap_probes import MIB, descriptors, heap_pages, idle, raises, started
+from support.heap_probes import MIB, descriptors, heap_pages, raises, started
 
 warnings.simplefilter("ignore", RuntimeWarning)
 
@@ -56,8 +56,12 @@ def holder_that_is_never_reaped():
     def hold_and_fork():
         lock.acquire()
         _kept = [mp.Lock() for _ in range(6000)]
+        ended, alive = os.pipe()
         while not tensorhop.stats().errors:
-            os.fork() or idle()
+            if not os.fork():
+                os.close(alive)
+                os.read(ended, 1)
+                os._exit(0)
         die()
 
     holder = started(hold_and_fork)

@@ -53,7 +53,7 @@ def most_processes():
 def full_tables():
     import numpy as np
 
-    # The tables take an eighth of what may be mapped.
+    # The tables take an eighth of the 7 MiB that the header leaves, at 128 bytes for a block.
     resource.setrlimit(resource.RLIMIT_FSIZE, (8 * MIB, 8 * MIB))
     q, kept = tensorhop.Queue(), []
     q.put(np.arange(3))
@@ -61,7 +61,7 @@ def full_tables():
     with raises(tensorhop.OutOfMemoryError, "ulimit"):
         while True:
             kept.append(tensorhop.empty(1, "u1"))
-    assert len(kept) > 8000
+    assert len(kept) > 7000
     with raises(tensorhop.OutOfMemoryError, "ulimit"):
         q.put(kept)
     assert q.get_nowait()[-1] == 2 and q.get_nowait()[-1] == 99_999

@@ -521,10 +521,12 @@ fn reaping() {
                 let _queue = spread_over_arenas(queue, 2);
                 raise(Signal::KILL);
             };
+            let used = heap.used();
             assert!(!fork(die_with_a_queue).finished());
+            assert!(heap.used() > used);
             trial.arm();
             heap.reap(&forever()).unwrap();
-            assert!(heap.used() < 2048);
+            assert_eq!(heap.used(), used);
         });
         assert_eq!(drain(&kept), [1]);
     });
