@@ -14,6 +14,7 @@ from gevent import monkey
 
 from .. import _native
 from .._waiting import attempts
+from ._overflow import await_next
 from ._queue_parts import End, await_message
 
 # For a message that is there but not ready: a GPU's progress wakes nobody.
@@ -53,9 +54,9 @@ def get_nowait(self: _native.Queue) -> Any:
 
 
 def empty(self: _native.Queue) -> bool:
-    if not self.qsize():
+    if not _native.Queue.qsize(self):
         _give_way()
-    return not self.qsize()
+    return not await_next(self)
 
 
 def poll(self: End, timeout: float | None = 0.0) -> bool:
@@ -64,7 +65,6 @@ def poll(self: End, timeout: float | None = 0.0) -> bool:
     return _poll(self, timeout)
 
 
-def adapt(queue_class: type) -> None:
-    for method in (get, get_nowait, empty):
-        setattr(queue_class, method.__name__, method)
+def adapt(base_class: Any, queue_class: Any) -> None:
+    base_class.get, base_class.get_nowait, queue_class.empty = get, get_nowait, empty
     End.poll = poll  # type: ignore[method-assign]

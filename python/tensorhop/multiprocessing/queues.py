@@ -245,7 +245,7 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
 
 
 def _suit_gevent(_selectors: object) -> None:
-    importlib.import_module(f"{__package__}._gevent").adapt(_Queue)
+    importlib.import_module(f"{__package__}._gevent").adapt(_Queue, Queue)
 
 
 # gevent imports this module when it patches the waits of the standard queues.

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import warnings
-from multiprocessing import util
+from multiprocessing import resource_tracker, util
 
 import tensorhop
 import tensorhop.multiprocessing as mp
@@ -96,6 +96,7 @@ def on_a_full_heap(method):
         with contextlib.suppress(queue.Full):
             while True:
                 channel.put_nowait(bytes(size))
+    resource_tracker.ensure_running()  # The locks are standard ones now, which may need it.
     before = len(descriptors())
     values = [mp.Value("i", number) for number in range(3000)]
     assert [value.value for value in values] == list(range(3000))
