@@ -32,6 +32,8 @@ def builder(framework: int) -> Any:
 
 
 def usual_entries(subject: type | None) -> Any:
+    if sys.is_finalizing():
+        return []  # The modules that would tell are gone, and so are those that a pickle names.
     return _imports.loaded("_patch.own_pickling").usual_entries(subject)
 
 

@@ -377,13 +377,18 @@ def test_a_crashed_task_can_be_skipped_by_catching_a_timeout():
 def test_a_worker_takes_no_more_descriptors_than_a_standard_one():
     def with_workers(count):
         with fork.Pool(count):
-            return len(descriptors())
+            names = list(descriptors().values())
+        doorbells = names.count("anon_inode:[eventfd]")
+        return len(names) - doorbells, doorbells
 
     with_workers(1)
     gc.collect()
-    few = with_workers(1)
+    few, doorbells = with_workers(1)
     gc.collect()
-    assert with_workers(11) - few == 2 * 10
+    many, later_doorbells = with_workers(11)
+    assert many - few == 2 * 10
+    # All queues share a fixed set, and a new pool may be the first to use one of them.
+    assert later_doorbells <= doorbells + 1
 
 
 def test_the_standard_pool_works_on_a_context_of_the_drop_in():

@@ -116,9 +116,10 @@ def many_tensors_and_queues():
     before, all_mappings = footprint(), len(mappings())
     _kept = [q.get() for _ in range(5000)] + [tensorhop.Queue() for _ in range(1000)]
     # 40 MB of copies take a window of 16, one of 32 and one of 64 MiB. The producer's arena is
-    # mapped at its first use: two tables and its data.
-    assert footprint() <= (before[0], before[1] + 3 + 3)
-    assert q.get() <= (before[0] + 1, before[1] + 3)
+    # mapped as it is used: two tables, and pieces of 2 MiB, which Linux joins only if they touch.
+    arena = 2 + 20
+    assert footprint() <= (before[0], before[1] + 3 + arena)
+    assert q.get() <= (before[0] + 1, before[1] + arena)
     assert len(mappings()) < all_mappings + 50
     finish(producer)
 
