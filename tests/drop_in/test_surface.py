@@ -208,8 +208,10 @@ def test_a_killed_reader_or_writer_wedges_no_queue(make):
     writer = run(flood)
     assert jobs.get() == b"x" * (1 << 20)
     kill(writer)
-    finish(run(jobs.put, None))
+    # Like a pipe, a `SimpleQueue` holds this one back until what is left has been read.
+    last = run(jobs.put, None)
     assert all(item == b"x" * (1 << 20) for item in iter(jobs.get, None))
+    finish(last)
 
 
 def test_a_child_can_use_a_queue_that_its_parent_closed_before_starting_it():

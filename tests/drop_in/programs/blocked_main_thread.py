@@ -10,7 +10,7 @@ import tensorhop.multiprocessing as mp
 def work(index):
     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
     try:
-        print("working")
+        os.write(1, b"working\n")
         os.read(os.pipe()[0], 1)
     except KeyboardInterrupt:
         print("interrupted")
