@@ -24,7 +24,8 @@ def test_a_lock_and_a_small_queue_take_little_address_space(run, is_limited):
 
 @pytest.mark.parametrize("size", [40 * KIB, MIB, 20 * MIB])
 def test_a_backlog_may_be_larger_than_either_side_s_address_space(run, size):
-    run("backlog_beyond_the_address_space", size)
+    # glibc would reserve 64 MiB for the janitor's thread, and twice that for a moment.
+    run("backlog_beyond_the_address_space", size, MALLOC_ARENA_MAX="1")
 
 
 @pytest.mark.parametrize("size", [100 * KIB, 5 * MIB])
