@@ -156,5 +156,7 @@ def prepare_to_send() -> None:
     # An adapter that cannot load says why when one of its tensors is sent.
     with contextlib.suppress(Exception):
         for number, module in ((_frameworks.NUMPY, "numpy"), (_frameworks.TORCH, "torch")):
-            if module in sys.modules:
+            # An import that another thread had under way at a fork never ends in the child.
+            spec = getattr(sys.modules.get(module), "__spec__", None)
+            if spec and not getattr(spec, "_initializing", False):
                 _frameworks.for_number(number)
