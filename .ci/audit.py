@@ -10,7 +10,10 @@ import sys
 import zipfile
 
 GLIBC_MINOR = 28
-FILES = ("tensorhop/py.typed", "tensorhop/_native.pyi", "tensorhop/_native.abi3.so")
+FILES = (
+    *("tensorhop/py.typed", "tensorhop/_native.pyi", "tensorhop/_native.abi3.so"),
+    *("_tensorhop_startup.py", "/platlib/tensorhop_startup.pth"),
+)
 
 
 def faults(arch, wheel):
@@ -24,7 +27,9 @@ def faults(arch, wheel):
     if not wheel.endswith(f"-cp311-abi3-{promised}.whl"):
         yield f"its name lacks the tags cp311-abi3-{promised}"
     with zipfile.ZipFile(wheel) as archive:
-        yield from (f"it lacks {name}" for name in FILES if name not in archive.namelist())
+        for name in FILES:
+            if not any(found.endswith(name) for found in archive.namelist()):
+                yield f"it lacks {name}"
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def having(status, checks):
 def test_no_gpu_and_no_framework_is_no_failure(tmp_path):
     checks = doctor(tmp_path, NO_GPU)
     assert having("ok", checks) == set(HOST)
-    assert having("skipped", checks) == {*CUDA, "warm starts", "numpy", "torch", "cupy", "jax"}
+    frameworks = {"numpy", "torch", "cupy", "jax"}
+    assert having("skipped", checks) == {*CUDA, "warm starts", "TENSORHOP=1", *frameworks}
 
 
 @pytest.mark.real_kernel

@@ -52,7 +52,11 @@ def test_a_python_that_starts_imports_next_to_nothing():
         command = [sys.executable, *launcher, "-c", "import sys; print(*sys.modules)"]
         return set(subprocess.check_output(command, text=True).split())
 
-    assert modules(*RUN) - modules() <= {"tensorhop._imports", "sitecustomize"}
+    assert modules(*RUN) - modules() <= {
+        "_tensorhop_startup",
+        "tensorhop._imports",
+        "sitecustomize",
+    }
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="older Pythons do not warn")

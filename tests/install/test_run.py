@@ -94,7 +94,7 @@ def test_a_python_without_tensorhop_is_left_alone(folder):
     assert (done.stdout, done.stderr) == ("False\n", "")
 
 
-@pytest.mark.parametrize("options", ["-I", "-uE", "-W ignore -S"])
+@pytest.mark.parametrize("options", ["-S", "-uS", "-W ignore -S"])
 def test_options_that_would_leave_tensorhop_out_are_refused(options):
     assert "tensorhop.install()" in tensorhop("run", *options.split(), MIRROR, status=2).stderr
 

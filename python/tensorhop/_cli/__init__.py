@@ -57,13 +57,14 @@ def _parser() -> argparse.ArgumentParser:
         )
         return added
 
-    summary = "run a Python program, with tensorhop in place of multiprocessing"
+    summary = "run a program or any command, with tensorhop in place of multiprocessing"
     run = commands.add_parser(
         "run",
         help=summary,
-        usage="%(prog)s (SCRIPT | -m MODULE) [ARGS ...]",
-        description=f"run: {summary}. It takes what python takes, and behaves as python does. "
-        "The Python processes that the program starts use tensorhop too.",
+        usage="%(prog)s (SCRIPT | -m MODULE | COMMAND) [ARGS ...]",
+        description=f"run: {summary}. It takes what python takes, or a command such as torchrun, "
+        "pytest or ./train.sh. Every Python process of the job uses tensorhop, as it does with "
+        "TENSORHOP=1 in its environment.",
     )
     run.add_argument("SCRIPT", help="the program, followed by its own arguments")
     doctor = command(
@@ -121,6 +122,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _turn_off() -> None:
+    """Start again without tensorhop in `multiprocessing`, for a command that needs the real one."""
+    if getattr(sys.modules.get("_tensorhop_startup"), "IS_ON", False):
+        os.execve(
+            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"TENSORHOP": "0"}
+        )
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -132,6 +141,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(_parser().parse_args(arguments))
     module = {"bench": "bench.report"}.get(command := options.pop("command"), command)
+    if command in ("bench", "doctor"):
+        _turn_off()
     # Leave through the `finally` clauses that end child processes and restore the terminal.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -142,6 +142,13 @@ _CHECKS = (
         ("queues",),
         "Children are really spawned, which is only slower. docs/starting.md lists the causes.",
     ),
+    Check(
+        "TENSORHOP=1",
+        probes.variable,
+        (),
+        "Install tensorhop without --target, or use `tensorhop run`, which works all the same "
+        "unless a launcher replaces PYTHONPATH.",
+    ),
     _framework("numpy", "numpy", "a current NumPy"),
     _framework("torch", "torch", "a release of PyTorch from 2.6 to 2.16, or a newer tensorhop"),
     _framework("cupy", "cupy", "the CuPy that suits this driver"),

@@ -9,6 +9,8 @@ import os
 import resource
 import signal
 import struct
+import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -215,3 +217,14 @@ def warm_starts() -> Outcome:
         "ok",
         f"a child with NumPy took {third * 1000:.0f} ms, and the first {first * 1000:.0f} ms",
     )
+
+
+def variable() -> Outcome:
+    if sys.flags.no_site:
+        return "skipped", "Python was started with -S"
+    # With -E, no `sitecustomize` on PYTHONPATH can do it instead.
+    program = "import multiprocessing; print(type(multiprocessing.Lock()).__module__)"
+    command, env = [sys.executable, "-E", "-c", program], os.environ | {"TENSORHOP": "1"}
+    if "tensorhop" not in subprocess.check_output(command, env=env, text=True, timeout=SECONDS):
+        return "warning", "it does nothing: this Python does not read tensorhop_startup.pth"
+    return "ok", "it turns tensorhop on in this environment"

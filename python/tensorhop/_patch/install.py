@@ -25,8 +25,9 @@ def install() -> None:
     """Have `multiprocessing`, `torch.multiprocessing` and `concurrent.futures` use tensorhop.
 
     From now on they hand out its queues, pipes, pools and locks, to this program and to every
-    library in it. That also holds in the Python processes that it starts, for which this adds a
-    folder to `PYTHONPATH`. It cannot be undone, and a second call does nothing more.
+    library in it. That also holds in the Python processes that it starts, for which this sets
+    `TENSORHOP=1` and adds a folder to `PYTHONPATH`. It cannot be undone, and a second call does
+    nothing more.
     """
     pass_to_children()
     _imports.when_imported("multiprocessing", install_in)
@@ -34,6 +35,8 @@ def install() -> None:
 
 
 def pass_to_children() -> None:
+    """In both of the ways that `_tensorhop_startup.py` describes."""
+    os.environ["TENSORHOP"] = "1"
     paths = os.environ.get("PYTHONPATH")
     if _STARTUP not in (paths or "").split(os.pathsep):
         os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{paths}" if paths else _STARTUP

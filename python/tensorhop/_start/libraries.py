@@ -30,6 +30,7 @@ _VETTED = frozenset((*HEAVY, *LIGHT, "tensorhop", *sys.stdlib_module_names)) - _
 HARMLESS_THREADS = (b"jemalloc_bg_thd",)
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(os.path.dirname(__file__))
+_STARTUP = os.path.join(os.path.dirname(_OURS), "_tensorhop_startup.py")
 
 
 def top_level(name: str) -> str:
@@ -43,7 +44,7 @@ def is_vetted(name: str) -> bool:
 def is_installed(path: str) -> bool:
     """Whether it is Python's, tensorhop's or an installed package's, and so not the program's."""
     path = os.path.normpath(path) + os.sep
-    if path.startswith((_STANDARD + os.sep, _OURS + os.sep)):
+    if path.startswith((_STANDARD + os.sep, _OURS + os.sep, _STARTUP + os.sep)):
         return True
     return "/site-packages/" in path or "/dist-packages/" in path
 
