@@ -59,3 +59,5 @@ def _wait_for_imports() -> None:
 IS_ON = _is_wanted() and _would_import_this_copy()
 if IS_ON:
     _wait_for_imports()
+    if "TENSORHOP_JOURNAL" in os.environ:
+        _load_alone("_journal").join()

@@ -14,6 +14,7 @@ ORDER = [
         "_errors",
         "_tracebacks",
         "_imports",
+        "_journal",
         "_libc",
         "_on_drop",
         "_waiting",
@@ -21,7 +22,8 @@ ORDER = [
         "_stats",
     ),
     *("_patch", "_activity", "_frameworks", "_torch", "_pickle", "_share", "_channels", "_hooks"),
-    *("_start", "multiprocessing", "distributed", "_patch.standard_classes", "_patch.install", ""),
+    *("_start", "_report", "multiprocessing", "distributed"),
+    *("_patch.standard_classes", "_patch.install", ""),
     *("_cli", "__main__"),
 ]
 # As in the standard library, a context makes pools, and a pool's default is a context.

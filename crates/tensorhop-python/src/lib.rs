@@ -43,6 +43,7 @@ mod _native {
         codec::usual::{forget_usual_entries, pickles_as_usual},
         runtime::call::install,
         runtime::logging::reports,
+        runtime::meter::{Meter, start_metering},
         runtime::stats::{budget, census},
         runtime::templates::{
             digests, environment, exit_to_mark, finalize, fork_orphan, mark_exit_handlers,
@@ -71,6 +72,12 @@ mod _native {
         crate::sync::semlock::add_direct_methods(module.py())?;
         module.add("WATCH_PERIOD", raw::WATCH_PERIOD.as_secs_f64())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+
+    /// Those that this process may use, within its cgroup's quota.
+    #[pyfunction]
+    fn cores() -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
     }
 
     #[pyfunction]

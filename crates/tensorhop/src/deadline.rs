@@ -25,6 +25,10 @@ pub struct MemoryWait {
 pub trait Runtime {
     /// Runs slow `work`, letting the runtime's other threads go on meanwhile.
     fn detach(&self, work: &mut (dyn FnMut() + Send));
+    /// The same for work that only waits.
+    fn wait(&self, sleep: &mut (dyn FnMut() + Send)) {
+        self.detach(sleep);
+    }
     /// Runs pending signal handlers, and fails if one of them ends the call.
     fn check_signals(&self) -> Result<()>;
     /// For a caller that tries again and again instead of waiting, as an event loop does: where a
@@ -112,14 +116,12 @@ impl<'a> Deadline<'a> {
 
     /// Runs slow work outside the runtime.
     pub(crate) fn detach<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let (mut work, mut result) = (Some(work), None);
-        self.runtime.detach(&mut || result = work.take().map(|work| work()));
-        result.expect("a runtime runs the work that it is given")
+        once(work, |work| self.runtime.detach(work))
     }
 
     /// Runs a sleep outside the runtime, then lets signal handlers end the call.
     pub(crate) fn pause<T: Send>(&self, sleep: impl FnOnce() -> T + Send) -> Result<T> {
-        let result = self.detach(sleep);
+        let result = once(sleep, |sleep| self.runtime.wait(sleep));
         self.runtime.check_signals().map(|()| result)
     }
 
@@ -137,6 +139,16 @@ impl<'a> Deadline<'a> {
         let Some(slice) = self.slice() else { return Ok(false) };
         self.pause(|| std::thread::sleep(nap.min(slice))).map(|()| true)
     }
+}
+
+/// Has `run` do `work`, in the shape that a [`Runtime`] takes.
+fn once<T: Send>(
+    work: impl FnOnce() -> T + Send,
+    run: impl FnOnce(&mut (dyn FnMut() + Send)),
+) -> T {
+    let (mut work, mut result) = (Some(work), None);
+    run(&mut || result = work.take().map(|work| work()));
+    result.expect("a runtime runs the work that it is given")
 }
 
 /// The pauses between polls of something that announces no change. Each is a sixteenth of the time

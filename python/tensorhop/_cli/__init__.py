@@ -61,12 +61,17 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help=summary,
-        usage="%(prog)s (SCRIPT | -m MODULE | COMMAND) [ARGS ...]",
+        usage="%(prog)s [--report[=FILE]] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]",
         description=f"run: {summary}. It takes what python takes, or a command such as torchrun, "
         "pytest or ./train.sh. Every Python process of the job uses tensorhop, as it does with "
         "TENSORHOP=1 in its environment.",
     )
     run.add_argument("SCRIPT", help="the program, followed by its own arguments")
+    run.add_argument(
+        "--report",
+        action="store_true",
+        help="when the job ends, show where its time went; with =FILE, write that as JSON",
+    )
     doctor = command(
         "doctor",
         "try everything that tensorhop needs of this machine",
@@ -133,6 +138,8 @@ def _turn_off() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments[:2]) == ["run", "--report"] and set(arguments[2:3]) & set(_OWN_OPTIONS):
+        arguments = ["run", arguments[2]]
     # What follows is for Python and the program to read.
     if len(arguments) > 1 and arguments[0] == "run" and arguments[1] not in _OWN_OPTIONS:
         return runner.run(arguments[1:])

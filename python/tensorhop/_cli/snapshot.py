@@ -1,7 +1,6 @@
 """What `tensorhop top` knows of the running programs, as the records that --json prints."""
 
 import contextlib
-import glob
 import os
 import time
 from collections.abc import Iterator
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._start import lesson
 from .._start.inherited import read_proc
+from .._start.lesson import lessons_of
 from .._stats import waiting_of
 
 Record = dict[str, Any]
@@ -37,15 +36,7 @@ def _descends_from(pid: int, ancestor: int) -> bool:
 
 def _children(pid: int) -> str | None:
     """Whether the children that a process spawns start warm, and if not, why."""
-    lessons = []
-    for link in glob.glob(f"/proc/{pid}/fd/*"):
-        with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
-            if os.readlink(link).startswith(f"/memfd:{lesson.FILE_NAME}"):
-                with open(link, "rb") as file:
-                    found = lesson.Lesson(file.fileno()).read()
-                    if found.owner == pid:
-                        lessons.append((os.fstat(file.fileno()).st_mtime_ns, found.describe()))
-    return max(lessons)[1] if lessons else None
+    return next((it.describe() for it in lessons_of(pid)), None)
 
 
 def _servers(pid: int) -> list[int]:

@@ -13,7 +13,7 @@ import os
 import sys
 from typing import Any
 
-from .. import _imports
+from .. import _imports, _journal
 from .._torch import patches
 from .registry import CONTEXTS, PIPES, PROCESSES, Patch
 
@@ -52,6 +52,8 @@ def install_in(module: Any) -> None:
 
 @functools.cache
 def _plant_everywhere(multiprocessing: Any) -> None:
+    if _journal.is_on:
+        _imports.load("_report.recording").start()
     _plant_in_contexts(multiprocessing)
     _imports.when_imported("multiprocessing.connection", _plant_in_connection)
 

@@ -315,3 +315,46 @@ CUPY_CAPTURES = Patch(
         for method in ("begin", "end")
     ],
 )
+_REPORT = "Only under `run --report`: "
+TIMED_WORKERS = Patch(
+    "timed workers",
+    "multiprocessing.process",
+    where="_report/workers.py",
+    why=f"{_REPORT}each child's start and end are timed.",
+    replaces=[f"BaseProcess.{name}(...)" for name in ("start", "join", "kill", "_bootstrap")],
+)
+TIMED_LOADERS = Patch(
+    "timed loaders",
+    "torch.utils.data.dataloader",
+    where="_report/loaders.py",
+    why=f"{_REPORT}a loop's waits for its loader are timed.",
+    replaces=[
+        *("DataLoader.__init__(...)", "DataLoader.__iter__(...)"),
+        "_BaseDataLoaderIter.__next__(...)",
+    ],
+    reads=["_BaseDataLoaderIter.__init__(._num_yielded)"],
+)
+STANDARD_QUEUES, MULTIPROCESS_QUEUES = (
+    Patch(
+        f"{package}'s queues",
+        f"{package}.queues",
+        where="_report/asides.py",
+        why=f"{_REPORT}queues that are not tensorhop's are listed.",
+        replaces=["Queue.__init__(...)", "SimpleQueue.__init__(...)"],
+    )
+    for package in ("multiprocessing", "multiprocess")
+)
+SHARED_MEMORY = Patch(
+    "SharedMemory",
+    "multiprocessing.shared_memory",
+    where="_report/asides.py",
+    why=f"{_REPORT}blocks in /dev/shm are listed.",
+    replaces=["SharedMemory.__init__(...)"],
+)
+TORCHS_SHARING = Patch(
+    "torch's sharing",
+    "torch.storage",
+    where="_report/asides.py",
+    why=f"{_REPORT}tensors that PyTorch shares by itself are listed.",
+    replaces=["UntypedStorage._share_fd_cpu_(...)", "UntypedStorage._share_filename_cpu_(...)"],
+)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing import context
 from typing import Any, TypeVar
 
-from .. import _frameworks, _native
+from .. import _frameworks, _journal, _native
 from .._errors import OutOfMemoryError
 from .._native import SendPolicy
 from .._patch.registry import CONTEXTS, TICKETS
@@ -20,6 +20,8 @@ from .._patch.standing_aside import heap_serves
 from . import by_value, pickler, spawning
 
 T = TypeVar("T")
+# Where a `Popen` has the size of its child's pickles.
+PICKLED_BYTES = "_tensorhop_pickled_bytes"
 
 
 class _Unpickling(threading.local):
@@ -141,12 +143,20 @@ def _with_tickets(dump: Any) -> Any:
 def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
     """Nest its pickle in the standard one. That sends lambdas, and a large one through the heap."""
     (output := TicketOutput()).dump_whole(obj, by_value.for_child())
+    note_size(output, popen)
     inner = None
     with contextlib.suppress(OutOfMemoryError):
         to_child = heap_serves() and spawning.heap_for_child(_native.home())
         if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
             inner = pickler.Call(_native.HeapPickle, pickler.Call(_redeem, to_child, ticket))
     return _load_in_child, (spawning.heaps_for_child(popen), inner or output.joined())
+
+
+def note_size(output: TicketOutput, popen: object) -> None:
+    """For the report: a child will unpickle this."""
+    if _journal.is_on:
+        size = sum(memoryview(piece).nbytes for piece in output)
+        vars(popen)[PICKLED_BYTES] = vars(popen).get(PICKLED_BYTES, 0) + size
 
 
 def _load_in_child(_arrivals: object, inner: bytes | _native.HeapPickle) -> Any:

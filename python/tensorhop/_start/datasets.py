@@ -143,6 +143,7 @@ def pickled_once(process: Any, popen: Any) -> Iterator[None]:
         common.dump([args[place] for place in places], by_value.for_child())
         # A lock, a queue or a descriptor in there has been given to this child alone.
         _epochs[epoch] = common if common.is_reusable and len(popen._fds) == passed else None
+        tickets.note_size(common, popen)
         common.move_to_file()
     else:
         common = _epochs.pop(epoch, None) if args[at_id] == count - 1 else _epochs.get(epoch)

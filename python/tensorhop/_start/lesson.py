@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from . import libraries
 
 FILE_NAME = "tensorhop-lesson"
+NOTHING_HEAVY = "they import no vetted library as they start"
 _LENGTH_BYTES = 4
 
 
@@ -122,8 +123,21 @@ class Lesson:
     def describe(self) -> str:
         """Whether children start warm, and if not, why."""
         if self.is_useless:
-            return f"cold: {self.reason or 'they import no vetted library as they start'}"
+            return f"cold: {self.reason or NOTHING_HEAVY}"
         if self.status != "warm":
             return f"cold: {self.status or 'only one has started with these settings'}"
         rest = f"; not with later imports: {self.reason}" if self.reason else ""
         return f"warm, with {', '.join(self.libraries)}{rest}"
+
+
+def lessons_of(pid: int) -> list[Lesson]:
+    """Those of any process, as they are now. The one that was written last is first."""
+    found: list[tuple[int, Lesson]] = []
+    with contextlib.suppress(OSError):
+        for link in (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
+                if os.readlink(link).startswith(f"/memfd:{FILE_NAME}"):
+                    with open(link, "rb") as file:
+                        lesson = Lesson(file.fileno()).read()
+                        found.append((os.fstat(file.fileno()).st_mtime_ns, lesson))
+    return [lesson for _, lesson in sorted(found, key=lambda it: -it[0]) if lesson.owner == pid]

@@ -9,6 +9,7 @@ use pyo3::types::PyBytes;
 use tensorhop::raw::{self, ChannelKind, Naming, Open, lock};
 
 use crate::runtime::call::{Call, hooks};
+use crate::runtime::meter::{self, Meter, MeterCell, Side};
 use crate::transport::tickets::{self, Heap};
 
 #[allow(clippy::large_enum_variant)]
@@ -55,11 +56,13 @@ pub struct Channel {
     /// reference of its own.
     inner: Mutex<Option<Arc<Inner>>>,
     is_closed: AtomicBool,
+    meter: MeterCell,
 }
 
 impl Channel {
     pub fn unbound(kind: Option<ChannelKind>) -> PyClassInitializer<Self> {
-        Self { kind, inner: None.into(), is_closed: false.into() }.into()
+        Self { kind, inner: None.into(), is_closed: false.into(), meter: MeterCell::default() }
+            .into()
     }
 
     /// Makes a channel, and binds the handle to it.
@@ -89,6 +92,25 @@ impl Channel {
     #[inline]
     pub fn opened(this: &Bound<'_, Self>) -> PyResult<Arc<Inner>> {
         if this.get().is_closed.load(Relaxed) { Err(closed(this)) } else { Self::held(this) }
+    }
+
+    /// Where this process's sends on it are counted, under `run --report`.
+    #[inline]
+    pub fn sends(this: &Bound<'_, Self>) -> PyResult<Option<&'static Side>> {
+        Ok(this.get().meter.get(|| Self::find_meter(this, false))?.map(Meter::sending))
+    }
+
+    #[inline]
+    pub fn receipts(this: &Bound<'_, Self>) -> PyResult<Option<&'static Side>> {
+        Ok(this.get().meter.get(|| Self::find_meter(this, false))?.map(Meter::receiving))
+    }
+
+    /// A service's servers have another than its callers.
+    #[cold]
+    pub fn find_meter(this: &Bound<'_, Self>, is_server: bool) -> PyResult<Option<Meter>> {
+        let Some(recorder) = meter::recorder(this.py()) else { return Ok(None) };
+        let Ok(it) = Self::held(this)?.channel()?.describe() else { return Ok(None) };
+        Ok(recorder.call_method1("meter", (it.origin, it.kind, it.name, is_server))?.extract()?)
     }
 }
 
@@ -146,7 +168,12 @@ impl Channel {
     /// A bare handle that keeps the channel, and its name.
     fn _twin(this: &Bound<'_, Self>) -> PyResult<Self> {
         let inner = Some(Self::held(this)?).into();
-        Ok(Self { kind: this.get().kind, inner, is_closed: false.into() })
+        Ok(Self {
+            kind: this.get().kind,
+            inner,
+            is_closed: false.into(),
+            meter: MeterCell::default(),
+        })
     }
 
     /// Undoes a `_close` that did not release.
@@ -171,7 +198,15 @@ impl Channel {
     }
 
     fn _set_origin(this: &Bound<'_, Self>, origin: &str) -> PyResult<()> {
-        Self::held(this)?.channel().map(|channel| channel.set_origin(origin))
+        let inner = Self::held(this)?;
+        let channel = inner.channel()?;
+        match meter::recorder(this.py()).map(|recorder| (recorder, channel.describe())) {
+            Some((recorder, Ok(it))) => {
+                channel.set_origin(recorder.call_method1("origin", (origin, it.kind))?.extract()?)
+            }
+            _ => channel.set_origin(origin),
+        }
+        Ok(())
     }
 
     fn _has_lasting_name(this: &Bound<'_, Self>) -> PyResult<bool> {

@@ -40,6 +40,7 @@ impl Latest {
     /// grow with their number.
     fn publish(this: &Bound<'_, Self>, obj: &Bound<'_, PyAny>) -> PyResult<u64> {
         let (call, inner) = (Call::new(this.py()), Channel::opened(this.as_super())?);
+        let call = call.metered(Channel::sends(this.as_super())?);
         // SAFETY: see `send`.
         send(&call, obj, SendPolicy::DEFAULT, |draft, deadline| unsafe {
             kind!(inner, Latest).publish(draft, deadline)
@@ -58,6 +59,7 @@ impl Latest {
     ) -> PyResult<(u64, Bound<'py, PyAny>)> {
         let (call, inner) =
             (Call::timed(this.py(), true, timeout)?, Channel::opened(this.as_super())?);
+        let call = call.metered(Channel::receipts(this.as_super())?);
         let (version, mut delivery) =
             call.run(|deadline| kind!(inner, Latest).get(newer_than.max(0) as u64, deadline))?;
         Ok((version, decode(&call, &mut delivery)?))

@@ -114,10 +114,11 @@ impl Queue {
     #[inline]
     fn take<'py>(
         this: &Bound<'py, Self>,
-        call: &Call<'py>,
+        call: &mut Call<'py>,
         max_items: usize,
     ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
         let inner = Channel::opened(this.as_super())?;
+        call.meter = Channel::receipts(this.as_super())?;
         let queue = kind!(inner, Queue);
         let taken = call.run(|deadline| match this.get().is_drop_in.load(Relaxed) {
             true => queue.take_sent(max_items, deadline),
@@ -130,13 +131,14 @@ impl Queue {
 
     #[inline]
     fn send(
-        &self,
+        this: &Bound<'_, Self>,
         queue: &raw::Queue,
         call: &mut Call<'_>,
         obj: &Bound<'_, PyAny>,
         turn: &Turn,
     ) -> PyResult<()> {
-        let policy = self.policy(queue);
+        let policy = this.get().policy(queue);
+        call.meter = Channel::sends(this.as_super())?;
         // Before the object is read, so that a put that times out has shared nothing.
         call.timeout =
             call.run(|deadline| queue.await_room(turn, deadline).map(|()| deadline.remaining()))?;
@@ -198,12 +200,12 @@ impl Queue {
     /// Whether the reader has caught up within `timeout` seconds.
     fn _await_reader(this: &Bound<'_, Self>, timeout: f64) -> PyResult<bool> {
         let inner = Channel::held(this.as_super())?;
-        Call::timed(this.py(), true, Some(timeout))?.run(|deadline| {
-            match kind!(inner, Queue).await_reader(deadline) {
+        Call::timed(this.py(), true, Some(timeout))?.metered(Channel::sends(this.as_super())?).run(
+            |deadline| match kind!(inner, Queue).await_reader(deadline) {
                 Err(tensorhop::Error::Full(_)) => Ok(false),
                 other => other.map(|()| true),
-            }
-        })
+            },
+        )
     }
 
     /// Counts a message that a feeder will send. False if the queue has no place for it.
@@ -235,7 +237,7 @@ impl Queue {
         let (mut call, inner) =
             (Call::timed(this.py(), block, timeout)?, Channel::held(this.as_super())?);
         let turn = if is_promised { Turn::promised() } else { Turn::default() };
-        this.get().send(kind!(inner, Queue), &mut call, obj, &turn)
+        Self::send(this, kind!(inner, Queue), &mut call, obj, &turn)
     }
 
     fn _unfinished(this: &Bound<'_, Self>) -> PyResult<u64> {
@@ -269,7 +271,7 @@ impl Queue {
         if handle.is_feeding.load(Relaxed) || queue.is_backlogged() {
             return leave(None);
         }
-        match handle.send(queue, &mut call, obj, &Turn::default()) {
+        match Self::send(this, queue, &mut call, obj, &Turn::default()) {
             Err(error) if handle.is_drop_in.load(Relaxed) => leave(Some(error)),
             sent => sent,
         }
@@ -286,7 +288,7 @@ impl Queue {
         let await_room = |turn: &Turn, call: &Call<'_>| queue.await_room(turn, &call.deadline());
         tries
             .get()
-            .make_one(this.py(), await_room, |call, turn| this.get().send(queue, call, obj, turn))
+            .make_one(this.py(), await_room, |call, turn| Self::send(this, queue, call, obj, turn))
     }
 
     /// Gives up the room that was being kept for `tries`.
@@ -313,7 +315,7 @@ impl Queue {
         block: Truthy,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Ok(Self::take(this, &Call::timed(this.py(), block.0, timeout)?, 1)?.swap_remove(0))
+        Ok(Self::take(this, &mut Call::timed(this.py(), block.0, timeout)?, 1)?.swap_remove(0))
     }
 
     /// The same as `get(False)`.
@@ -330,8 +332,8 @@ impl Queue {
         max_items: i64,
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let call = Call::timed(this.py(), true, timeout)?;
-        Self::take(this, &call, max_items.max(0) as usize).map(SmallVec::into_vec)
+        let mut call = Call::timed(this.py(), true, timeout)?;
+        Self::take(this, &mut call, max_items.max(0) as usize).map(SmallVec::into_vec)
     }
 
     /// The number of messages in the queue.
@@ -371,6 +373,8 @@ impl Queue {
 
     fn _join(this: &Bound<'_, Self>) -> PyResult<()> {
         let inner = Channel::held(this.as_super())?;
-        Call::new(this.py()).run(|deadline| kind!(inner, Queue).join(deadline))
+        Call::new(this.py())
+            .metered(Channel::sends(this.as_super())?)
+            .run(|deadline| kind!(inner, Queue).join(deadline))
     }
 }

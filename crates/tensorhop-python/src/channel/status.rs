@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use tensorhop::raw::{self, ShownWait};
 
 use super::base::Channel;
+use crate::runtime::meter::{Side, Waiting};
 
 /// What Python code can wait in.
 #[pyclass(frozen, module = "tensorhop._native")]
@@ -29,7 +30,7 @@ impl Operation {
 
 /// A context manager that shows a wait which happens outside the library.
 #[pyclass(module = "tensorhop._native")]
-pub struct Wait(Option<ShownWait<Arc<raw::Heap>>>);
+pub struct Wait(Option<ShownWait<Arc<raw::Heap>>>, Option<Waiting>);
 
 #[pymethods]
 impl Wait {
@@ -37,13 +38,20 @@ impl Wait {
     #[new]
     fn new(operation: &Operation, target: &Bound<'_, PyAny>) -> PyResult<Self> {
         let operation = operation.0;
-        Ok(Self(match target.cast::<Channel>() {
-            Ok(channel) => Some(raw::show_wait_on(Channel::held(channel)?.hold(), operation)),
+        Ok(match target.cast::<Channel>() {
+            Ok(channel) => {
+                let meter = match operation {
+                    raw::Operation::AwaitPut => Channel::sends(channel)?,
+                    _ => Channel::receipts(channel)?,
+                };
+                let shown = raw::show_wait_on(Channel::held(channel)?.hold(), operation);
+                Self(Some(shown), meter.map(Side::begin_wait))
+            }
             Err(_) => {
                 let target = target.extract()?;
-                raw::existing_home().map(|heap| ShownWait::new(heap, operation, target))
+                Self(raw::existing_home().map(|heap| ShownWait::new(heap, operation, target)), None)
             }
-        }))
+        })
     }
 
     /// Ends one that got nothing, so that it counts as the same wait if it is begun again at once.
@@ -64,6 +72,7 @@ impl Wait {
         _trace: &Bound<'_, PyAny>,
     ) {
         self.0 = None;
+        self.1.take().map(Waiting::end);
     }
 }
 

@@ -16,11 +16,13 @@ pub struct Topic;
 
 #[inline]
 fn publish(
+    this: &Bound<'_, Topic>,
     topic: &raw::Topic,
     call: &mut Call<'_>,
     obj: &Bound<'_, PyAny>,
     turn: &Turn,
 ) -> PyResult<usize> {
+    call.meter = Channel::sends(this.as_super())?;
     call.timeout =
         call.run(|deadline| topic.await_room(turn, deadline).map(|()| deadline.remaining()))?;
     // SAFETY: see `send`.
@@ -59,7 +61,13 @@ impl Topic {
         timeout: Option<f64>,
     ) -> PyResult<usize> {
         let mut call = Call::timed(this.py(), true, timeout)?;
-        publish(kind!(Channel::opened(this.as_super())?, Topic), &mut call, obj, &Turn::default())
+        publish(
+            this,
+            kind!(Channel::opened(this.as_super())?, Topic),
+            &mut call,
+            obj,
+            &Turn::default(),
+        )
     }
 
     /// A `publish` with no time to wait, as one of a series of `tries`.
@@ -71,7 +79,7 @@ impl Topic {
         let inner = Channel::opened(this.as_super())?;
         let topic = kind!(inner, Topic);
         let await_room = |turn: &Turn, call: &Call<'_>| topic.await_room(turn, &call.deadline());
-        tries.make_one(this.py(), await_room, |call, turn| publish(topic, call, obj, turn))
+        tries.make_one(this.py(), await_room, |call, turn| publish(this, topic, call, obj, turn))
     }
 
     /// Gives up the room that was being kept for `tries`.
@@ -118,10 +126,11 @@ impl Subscription {
     #[inline]
     fn take<'py>(
         this: &Bound<'py, Self>,
-        call: &Call<'py>,
+        call: &mut Call<'py>,
         max_items: usize,
     ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
         let inner = Channel::opened(this.as_super())?;
+        call.meter = Channel::receipts(this.as_super())?;
         let subscription = kind!(inner, Subscription);
         let taken = call.run(|deadline| subscription.take(max_items, deadline))?;
         subscription
@@ -174,7 +183,8 @@ impl Subscription {
         block: Truthy,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Self::take(this, &Call::timed(this.py(), block.0, timeout)?, 1).map(|mut it| it.remove(0))
+        Self::take(this, &mut Call::timed(this.py(), block.0, timeout)?, 1)
+            .map(|mut it| it.remove(0))
     }
 
     /// The same as `get(False)`.
@@ -190,7 +200,7 @@ impl Subscription {
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let most = max_items.max(0) as usize;
-        Self::take(this, &Call::timed(this.py(), true, timeout)?, most).map(SmallVec::into_vec)
+        Self::take(this, &mut Call::timed(this.py(), true, timeout)?, most).map(SmallVec::into_vec)
     }
 
     /// The number of messages that wait for it.

@@ -5,11 +5,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use tensorhop::Error;
-use tensorhop::raw::{Contents, Delivery, Frozen, Item, MAX_DEPTH, Reader, Token};
+use tensorhop::raw::{Contents, Deadline, Delivery, Frozen, Item, MAX_DEPTH, Reader, Token};
 
 use super::frameworks;
 use crate::runtime::cached::{Cached, intern};
 use crate::runtime::call::{Call, hooks};
+use crate::runtime::meter::Side;
 
 /// The `str` of each of a frozen container's words that has been met.
 pub struct Words(Box<[Cached]>);
@@ -22,7 +23,25 @@ impl Words {
 
 #[inline]
 pub fn decode<'py>(call: &Call<'py>, delivery: &mut Delivery) -> PyResult<Bound<'py, PyAny>> {
-    build(call, call.run(|deadline| delivery.open(deadline))?)
+    open(call, |deadline| delivery.open(deadline))
+}
+
+/// The object in the message that `contents` opens.
+#[inline]
+pub fn open<'py>(
+    call: &Call<'py>,
+    contents: impl FnOnce(&Deadline<'_>) -> tensorhop::Result<Contents>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (mut stopwatch, waited) = (call.meter.map(Side::begin_message), call.waited_nanos.get());
+    let contents = call.run(contents)?;
+    if let Some(stopwatch) = &mut stopwatch {
+        stopwatch.set_size(contents.bytes());
+    }
+    let object = build(call, contents)?;
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.stop(call.waited_nanos.get() - waited);
+    }
+    Ok(object)
 }
 
 #[inline]

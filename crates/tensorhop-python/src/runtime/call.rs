@@ -13,6 +13,7 @@ use tensorhop::raw::{self, Deadline, MemoryWait, Runtime};
 
 use super::cached::Cached;
 use super::deferred;
+use super::meter::Side;
 
 static PACKAGE: Cached<Package> = Cached::new();
 
@@ -66,11 +67,22 @@ pub struct Call<'py> {
     pub last_error_is_transient: Cell<bool>,
     /// For a call that is one of a series of tries.
     pub memory_wait: Option<Cell<Option<MemoryWait>>>,
+    /// Under `run --report`: where its messages and waits are counted, and its waits so far.
+    pub meter: Option<&'static Side>,
+    pub waited_nanos: Cell<u64>,
 }
 
 impl Runtime for Call<'_> {
     fn detach(&self, work: &mut (dyn FnMut() + Send)) {
         self.py.detach(work);
+    }
+
+    fn wait(&self, sleep: &mut (dyn FnMut() + Send)) {
+        let waiting = self.meter.map(Side::begin_wait);
+        self.py.detach(sleep);
+        if let Some(waiting) = waiting {
+            self.waited_nanos.set(self.waited_nanos.get() + waiting.end());
+        }
     }
 
     fn check_signals(&self) -> tensorhop::Result<()> {
@@ -95,6 +107,8 @@ impl<'py> Call<'py> {
             was_interrupted: Cell::new(false),
             last_error_is_transient: Cell::new(false),
             memory_wait: None,
+            meter: None,
+            waited_nanos: Cell::new(0),
         }
     }
 
@@ -110,6 +124,11 @@ impl<'py> Call<'py> {
             None => None,
         };
         Ok(Self { timeout, ..Self::new(py) })
+    }
+
+    #[inline]
+    pub fn metered(self, meter: Option<&'static Side>) -> Self {
+        Self { meter, ..self }
     }
 
     pub fn deadline(&self) -> Deadline<'_> {

@@ -4,6 +4,7 @@ pub mod cached;
 pub mod call;
 pub mod deferred;
 pub mod logging;
+pub mod meter;
 pub mod signals;
 pub mod stats;
 pub mod templates;

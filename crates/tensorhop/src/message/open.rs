@@ -89,6 +89,13 @@ impl Contents {
         Ok(Self { tensors, manifest, body_start })
     }
 
+    /// Those of its tensors and of its body.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        let tensors: u64 = self.tensors.iter().map(|tensor| tensor.layout.bytes()).sum();
+        tensors + self.body().0.len() as u64
+    }
+
     /// Reads the body from its start.
     pub fn body(&self) -> Reader<'_> {
         Reader(&self.manifest[self.body_start..])

@@ -1,0 +1,168 @@
+"""What is known of a job: what its processes wrote in the journal, and what was seen of them."""
+
+import os
+import struct
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ... import _journal
+
+Record = dict[str, Any]
+# Two of the native `Side`, without the words that are its own business.
+_METER = struct.Struct("5Q24x5Q24x")
+_NANOS = 1e9
+
+
+@dataclass(eq=False)
+class Process:
+    """Times are on the monotonic clock, and None if they were not measured."""
+
+    pid: int
+    began: float
+    ended: float | None = None
+    name: str = ""
+    rank: int | None = None
+    # For a child of `multiprocessing`: the site that started it, and its parent.
+    site: str | None = None
+    parent: "Process | None" = None
+    # "forked", "warm" or "cold", and why cold. Both are empty if it never got to its work.
+    how: str = ""
+    why: str = ""
+    ready: float | None = None
+    done: float | None = None
+    # While its parent waited for its end.
+    joined: tuple[float, float] | None = None
+    status: int | None = None
+    was_killed_by_parent: bool = False
+    pickled_bytes: int = 0
+    # Its parent's private memory at a fork, and the most of that which it was seen to have copied.
+    inherited_bytes: int = 0
+    copied_bytes: int = 0
+    has_cuda_context: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or self.began) - self.began
+
+
+class Side(NamedTuple):
+    messages: int
+    bytes: int
+    work_seconds: float
+    wait_seconds: float
+
+
+class Use(NamedTuple):
+    """One process's use of one site, as a "user", a "server", or a loader's "loop"."""
+
+    process: Process
+    site: str
+    role: str
+    sent: Side
+    received: Side
+    record: Record
+
+
+class Load(NamedTuple):
+    """One look at the whole job, which stands for the `seconds` since the last."""
+
+    seconds: float
+    # Those that were running or waited for a core, and how many processes they were in.
+    threads: int
+    processes: int
+
+
+@dataclass
+class Job:
+    journal: int
+    began: float
+    ended: float = 0.0
+    status: int = 0
+    cores: int = 0
+    processes: list[Process] = field(default_factory=list)
+    # The latest process of each pid.
+    by_pid: dict[int, Process] = field(default_factory=dict)
+    living: set[Process] = field(default_factory=set)
+    sites: dict[str, Record] = field(default_factory=dict)
+    asides: list[Record] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    # The command lines of the Pythons in which tensorhop was off.
+    strangers: set[str] = field(default_factory=set)
+    # Each with where its counters lie.
+    _meters: list[tuple[Process, Record, int]] = field(default_factory=list)
+    _offset: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+    @property
+    def is_complete(self) -> bool:
+        return os.fstat(self.journal).st_size == self._offset <= _journal.MOST_BYTES
+
+    def catch_up(self) -> None:
+        for record, counters, end in _journal.read(self.journal, self._offset):
+            self._take(record, counters)
+            self._offset = end
+
+    def note_end(self, process: Process, when: float) -> None:
+        process.ended = min(process.ended or when, when)
+        self.living.discard(process)
+
+    def finish(self, status: int) -> None:
+        self.status, self.ended = status, time.monotonic()
+        self.catch_up()
+        for process in list(self.living):
+            self.note_end(process, self.ended)
+        for process, record, offset in self._meters:
+            words = _METER.unpack(os.pread(self.journal, _METER.size, offset))
+            sent, received = (_side(process, *words[at : at + 5]) for at in (0, 5))
+            self.uses.append(Use(process, record["site"], record["role"], sent, received, record))
+
+    def _process(self, pid: int, when: float, may_be_new: bool = False) -> Process:
+        found = self.by_pid.get(pid)
+        # Pids are used again. A parent's record of a start may come after the child has ended.
+        if not found or (may_be_new and found.ended and found.ended < when):
+            self.processes.append(found := Process(pid, when))
+            self.by_pid[pid] = found
+            self.living.add(found)
+        return found
+
+    def _take(self, record: Record, counters: int) -> None:
+        event, when = record["event"], record["time"]
+        process = self._process(record["pid"], when, event in ("python", "ready"))
+        process.name = process.name or record.get("name", "")
+        if record.get("rank") is not None:
+            process.rank = record["rank"]
+        if "child" in record:
+            child = self._process(record["child"], record.get("began") or when, event == "start")
+        match event:
+            case "site":
+                self.sites.setdefault(record["site"], record)
+            case "aside":
+                self.asides.append(record)
+            case "meter":
+                self._meters.append((process, record, counters))
+            case "ready":
+                process.ready, process.how, process.why = when, record["how"], record.get("why", "")
+                process.inherited_bytes = record.get("inherited_bytes", 0)
+            case "done":
+                process.done = when
+                self.note_end(process, when)
+            case "exit":
+                self.note_end(process, when)
+            case "start":
+                child.began, child.site, child.parent = record["began"], record["site"], process
+                child.pickled_bytes = record["pickled_bytes"]
+            case "kill":
+                child.was_killed_by_parent = True
+            case "join" if child.joined is None:
+                child.joined, child.status = (record["began"], when), record["status"]
+                self.note_end(child, when)
+
+
+def _side(process: Process, messages: int, size: int, work: int, waited: int, since: int) -> Side:
+    unfinished = max(0, (process.ended or 0) - since / _NANOS) if since else 0
+    return Side(messages, size, work / _NANOS, waited / _NANOS + unfinished)

@@ -1,0 +1,20 @@
+"""Turns all the recording on, as a process imports `multiprocessing`."""
+
+import atexit
+
+from .. import _imports, _journal
+from .._patch.registry import TIMED_LOADERS
+from . import asides, channels, loaders, workers
+
+
+def _note_exit() -> None:
+    asides.note_patches()
+    _journal.note("exit")
+
+
+def start() -> None:
+    channels.start()
+    workers.watch()
+    asides.watch()
+    _imports.when_imported(TIMED_LOADERS.module, loaders.watch)
+    atexit.register(_note_exit)

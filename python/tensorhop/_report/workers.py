@@ -1,0 +1,102 @@
+"""When each child of `multiprocessing` starts, is ready, is done and is joined."""
+
+import mmap
+import os
+import sys
+import time
+import traceback
+from typing import Any
+
+from .. import _imports, _journal
+from .._patch.registry import TIMED_WORKERS
+from .._start.inherited import read_proc
+from .._start.lesson import NOTHING_HEAVY, lessons_of
+from .._start.libraries import HEAVY
+from . import asides, channels, places
+
+
+def _timing_start(standard: Any) -> Any:
+    def start(self: Any) -> None:
+        began = time.monotonic()
+        standard(self)
+        loader, popen = places.loading.place, self._popen
+        site = channels.site("loader" if loader else "process", loader or places.here()[0])
+        pickled = getattr(popen, _imports.loaded("_pickle.tickets").PICKLED_BYTES, 0)
+        fields = {"method": str(getattr(popen, "method", "")), "pickled_bytes": pickled}
+        _journal.note("start", child=self.pid, began=began, site=site, **fields, **places.who())
+        asides.note_patches()
+
+    return start
+
+
+def _timing_join(standard: Any) -> Any:
+    def join(self: Any, *args: Any, **kwargs: Any) -> None:
+        began, popen = time.monotonic(), self._popen
+        standard(self, *args, **kwargs)
+        if (status := getattr(popen, "returncode", None)) is not None:
+            _journal.note("join", child=popen.pid, began=began, status=status)
+
+    return join
+
+
+def _noting_kill(standard: Any) -> Any:
+    def kill(self: Any) -> None:
+        standard(self)
+        _journal.note("kill", child=self.pid)
+
+    return kill
+
+
+def _timing_work(standard: Any) -> Any:
+    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _journal.note("ready", name=places.name_of(self), **_how_it_began())
+        try:
+            return standard(self, *args, **kwargs)
+        finally:
+            _journal.note("done")
+
+    return _bootstrap
+
+
+def _how_it_began() -> dict[str, object]:
+    """Only the child knows, since a warm one may have started again as a real one."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)]
+    # A forked child has its parent's frames too, above that of the fork.
+    launchers = ("multiprocessing.popen_fork", "tensorhop._start.child")
+    launcher = next((it for it in modules if it in launchers), None)
+    if launcher == launchers[0]:
+        return {"how": "forked", "inherited_bytes": _anonymous_bytes()}
+    return {"how": "warm"} if launcher else {"how": "cold", "why": _why_cold()}
+
+
+def _anonymous_bytes() -> int:
+    fields = read_proc("self/statm").split()
+    return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE if fields else 0
+
+
+def _why_cold() -> str:
+    """Nothing, for the first child of its kind, which has to be cold."""
+    lessons = lessons_of(os.getppid())
+    own = next((it for it in lessons if it.learner == os.getpid()), None)
+    if own and not own.is_useless:
+        return ""
+    if not (lesson := own or next(iter(lessons), None)):
+        if any(name in sys.modules for name in HEAVY):
+            return "their parent had not imported their libraries, or launches them its own way"
+        return NOTHING_HEAVY
+    if lesson.reason and (lesson.is_useless or lesson.status == "warm"):
+        return lesson.reason
+    if lesson.status == "warm":
+        return "the template was out of date"
+    return lesson.describe().removeprefix("cold: ")
+
+
+def watch() -> None:
+    TIMED_WORKERS.wrap(
+        {
+            "BaseProcess.start": _timing_start,
+            "BaseProcess.join": _timing_join,
+            "BaseProcess.kill": _noting_kill,
+            "BaseProcess._bootstrap": _timing_work,
+        }
+    )

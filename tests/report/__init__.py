@@ -1,0 +1,1 @@
+"""`tensorhop run --report`."""

@@ -1,0 +1,98 @@
+"""However a job ends, there is a report, and the job cannot tell that it had one."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from support import DEADLINE, wait_until
+from support.command import RUN, tensorhop
+
+from .conftest import PROGRAMS
+
+
+@pytest.mark.parametrize(
+    ("statement", "status"),
+    [
+        ("sys.exit(7)", 7),
+        ("1 / 0", 1),
+        ("ctypes.string_at(0)", -signal.SIGSEGV),
+        ("os.kill(os.getpid(), 9)", -signal.SIGKILL),
+    ],
+)
+def test_it_ends_as_the_job_did_and_keeps_the_figures(report, statement, status):
+    (queue,) = report("plain.py", "job_ends", repr(statement), status=status)["channels"]
+    assert queue["messages"] == 3
+
+
+def test_a_killed_worker_s_figures_are_kept(report):
+    assert report("plain.py", "worker_ends", "'SIGKILL'")["channels"][0]["messages"] == 3
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_job(start, finish, send, number):
+    job = start("plain.py", "waits")
+    job.stdout.readline()
+    send(job.pid, number)
+    assert finish(job, -number)["channels"][0]["messages"] == 1
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
+def test_the_job_gets_each_signal_once(start, finish, send, name):
+    job = start("plain.py", "counts_signals", repr(name))
+    assert job.stdout.readline() == "ready\n"
+    # Stopped, the command cannot pass a signal on so soon that the two would merge.
+    os.kill(job.pid, signal.SIGSTOP)
+    send(job.pid, getattr(signal, name))
+    if send is os.killpg:
+        assert job.stdout.readline() == "got it\n"
+    os.kill(job.pid, signal.SIGCONT)
+    if send is os.kill:
+        assert job.stdout.readline() == "got it\n"
+    os.kill(job.pid, signal.SIGRTMIN)
+    finish(job, status=1)
+
+
+def test_killing_the_command_leaves_nothing(start):
+    job = start("plain.py", "waits")
+    job.stdout.readline()
+    children = psutil.Process(job.pid).children()
+    job.kill()
+    job.communicate(timeout=DEADLINE)
+
+    def have_ended():
+        try:
+            return all(not it.is_running() or it.status() == "zombie" for it in children)
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(have_ended, "the end of its children")
+
+
+def test_a_program_starts_as_without_it(programs, tmp_path):
+    mirror = str(PROGRAMS.parents[1] / "install/programs/mirror.py")
+    seen = []
+    for option in ((), (f"--report={tmp_path}/r.json",)):
+        ending = "print(signal.pthread_sigmask(0, []))"
+        job = programs.start(mirror, ending, launcher=(*RUN, *option))
+        seen.append(job.communicate("typed", timeout=DEADLINE))
+    assert seen[0] == seen[1] and "typed" in seen[0][0]
+
+
+def test_a_file_is_tried_first_and_replaced_last(tmp_path):
+    done = tensorhop("run", f"--report={tmp_path}/no/r.json", "echo", "ran", status=2)
+    assert "cannot write the report" in done.stderr and not done.stdout
+    (file := tmp_path / "r.json").write_text("old" * 1000)
+    assert tensorhop("run", f"--report={file}", "head", "-c3", file).stdout == "old"
+    assert json.loads(file.read_text())["processes"] == 0
+    assert "No space left" in tensorhop("run", "--report=/dev/full", "true", status=1).stderr
+
+
+def test_bad_arguments_are_explained():
+    assert "SCRIPT" in tensorhop("run", "--report", status=2).stderr
+    assert "--report=r.json" in tensorhop("run", "--report", "r.json", "true", status=2).stderr
+    assert "no command" in tensorhop("run", "--report", "torchrum", status=127).stderr
+    assert "=FILE" in tensorhop("run", "--report", "--help").stdout
