@@ -27,7 +27,7 @@ use crate::shm::fields::{Shared, U32, U64};
 use crate::sys::{
     self,
     fork::PerProcess,
-    mapping::{Mapping, page_size},
+    mapping::{HUGE_PAGE, Mapping, page_size},
 };
 
 pub(super) const IDLE_MS: u64 = 2000;
@@ -353,7 +353,11 @@ impl Chunk {
     /// Where this process has it pinned.
     fn pinned_at(&self) -> Option<usize> {
         let (_, second) = self.registered().filter(|it| !it.0.has_lapsed())?;
-        Some(second.as_ref().map_or(self.address, Mapping::address))
+        Some(
+            second
+                .as_ref()
+                .map_or(self.address, |it| it.address() + self.address % HUGE_PAGE as usize),
+        )
     }
 
     /// On a platform that cannot, the chunk stays pageable.
@@ -366,11 +370,12 @@ impl Chunk {
             return Ok(());
         }
         let (heap, pages) = (self.hold.heap(), *offset..offset + self.len);
+        let in_second = offset % HUGE_PAGE..offset % HUGE_PAGE + self.len;
         deadline.detach(|| {
             let _alone = sys::lock(registering);
             if let Some((registration, second)) = lapsed() {
                 return match second {
-                    Some(second) => registration.renew(second, 0..self.len),
+                    Some(second) => registration.renew(second, in_second),
                     None => registration.renew(&heap.mapping, pages),
                 };
             }
@@ -378,7 +383,7 @@ impl Chunk {
                 let is_apart = self.purpose.class == Class::Batches;
                 let second = is_apart.then(|| heap.map_again(pages.clone())).transpose()?;
                 let (mapping, pages) =
-                    second.as_ref().map_or((&*heap.mapping, pages), |it| (it, 0..self.len));
+                    second.as_ref().map_or((&*heap.mapping, pages), |it| (it, in_second));
                 let made = Registration::new(Gpu::any()?, mapping, pages)?;
                 let why = || Error::Cuda("the driver refuses to register shared memory".into());
                 let made =

@@ -15,7 +15,7 @@ use crate::shm::region::Region;
 use crate::sys::fork::Guarded;
 use crate::sys::janitor::Chore;
 use crate::sys::kept::Kept;
-use crate::sys::mapping::{Access, Mapping, page_size};
+use crate::sys::mapping::{Access, HUGE_PAGE, Mapping, page_size};
 use crate::sys::sparse::SparseMapping;
 use crate::sys::{memfd, pages};
 
@@ -112,9 +112,11 @@ impl Heap {
         *self.shrinker.lock() = Some(shrink);
     }
 
-    /// A further shared mapping of whole pages.
-    pub(crate) fn map_again(&self, pages: Range<u64>) -> Result<Mapping> {
-        Mapping::new(self.file()?, pages, Access::Shared)
+    /// A further shared mapping of the huge pages that `bytes` lie in. One that was cut would take 512
+    /// page faults to map, and not one.
+    pub(crate) fn map_again(&self, bytes: Range<u64>) -> Result<Mapping> {
+        let around = bytes.start / HUGE_PAGE * HUGE_PAGE..bytes.end.next_multiple_of(HUGE_PAGE);
+        Mapping::new(self.file()?, around, Access::Shared)
     }
 
     pub(super) fn populate(&self, range: Range<u64>) -> Result<()> {
