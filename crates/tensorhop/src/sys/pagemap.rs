@@ -19,10 +19,10 @@ const OF_FILE: u64 = 1 << 61;
 static PAGEMAP: PerProcess<OnceLock<Option<Kept>>> = PerProcess::new();
 
 fn read(pagemap: &Kept, addresses: Range<usize>) -> Option<bool> {
-    let (file, page, mut entries) = (pagemap.get().ok()?, page_size() as usize, [0u64; 128]);
+    let (file, page, mut entries) = (pagemap.get().ok()?, page_size() as usize, [0u64; 512]);
     let pages = addresses.start / page..addresses.end.div_ceil(page);
     for first in pages.clone().step_by(entries.len()) {
-        let entries = &mut entries[..(pages.end - first).min(128)];
+        let entries = &mut entries[..(pages.end - first).min(512)];
         let got = rustix::io::pread(file, entries.as_mut_bytes(), 8 * first as u64).ok()?;
         if got != size_of_val(entries) {
             return None;

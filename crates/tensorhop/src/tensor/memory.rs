@@ -15,7 +15,7 @@ use crate::cuda::mapping::Protection;
 use crate::cuda::{self, borrowing, chunk, guard, loan};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result, bytes};
-use crate::heap::copies::overlay::Overlay;
+use crate::heap::copies::overlay::{LARGEST_KEPT, Overlay};
 use crate::heap::copies::received::ReceivedBlock;
 use crate::heap::copies::window::{CowBlock, Windows};
 use crate::heap::kind::Kind;
@@ -44,8 +44,6 @@ pub(crate) enum Readers {
 /// Up to these sizes, a copy costs less than keeping the block, or than mapping it.
 const COPIED_FOR_ONE: u64 = 1 << 10;
 const COPIED_FOR_MANY: u64 = 64 << 10;
-/// The pages of a larger overlay are dropped before each use, so it would be no faster than a window.
-const LARGEST_OVERLAID: u64 = 4 << 20;
 
 impl Readers {
     /// For a message that others read too, whose blocks can share windows.
@@ -149,7 +147,7 @@ impl Memory {
             Readers::Many(windows) if len > COPIED_FOR_MANY => {
                 // Its pages are mapped already, while a new window has to fault each one in.
                 let (arena, extent) = (arena_of_block(hold.index()), hold.extent()?);
-                match (len <= LARGEST_OVERLAID)
+                match (len <= LARGEST_KEPT)
                     .then(|| Overlay::new(hold.heap(), arena, extent))
                     .flatten()
                 {
@@ -352,7 +350,7 @@ impl Memory {
     pub fn may_be_kept(&self) -> bool {
         match &self.backing {
             Backing::Private(_) | Backing::CopiedOut(_) => true,
-            Backing::Received(block) => block.heap().can_spare(0),
+            Backing::Received(block) => block.can_be_spared(),
             Backing::CopyOnWrite(block) => block.hold().heap().can_spare(0),
             Backing::OverlaidBlock(_, hold) => hold.heap().can_spare(0),
             Backing::Overlaid(..) | Backing::Heap(_) | Backing::Pool(_) => false,

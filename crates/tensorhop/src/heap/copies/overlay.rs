@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use super::overlay_windows::LARGEST_KEPT;
 use super::overlay_windows::{Pages, clean};
 use crate::heap::state::Heap;
 use crate::sys::mapping::{Access, page_size};

@@ -17,9 +17,11 @@ use crate::sys::{limits, pagemap};
 
 /// Neighbours share a page, so they take turns among windows. So do several reads of the same bytes.
 const WINDOWS_FOR_A_PAGE: usize = 4;
-/// Returned pages are checked for copies when they come to this size. Above it, a range is discarded
-/// without checking pagemap, since that takes no longer.
+/// Returned pages are checked for copies when they come to this size.
 const BATCH_BYTES: u64 = 4 << 20;
+/// The pages of a larger range are discarded without checking pagemap, since that takes no longer. So
+/// its overlay is no faster than a new window.
+pub(crate) const LARGEST_KEPT: u64 = 16 << 20;
 
 /// After a batch in which a quarter were written, this many reads of up to that size get no overlay.
 const COPIED_READS: u32 = 4096;
@@ -57,7 +59,7 @@ impl Lane {
 /// Sees to it that these pages are the file's own. Says whether they were known to be, and gives
 /// `None` if that fails, as when they are locked.
 pub(super) fn clean(window: &SparseMapping, pages: &Range<u64>) -> Option<bool> {
-    let is_clean = pages.end - pages.start <= BATCH_BYTES
+    let is_clean = pages.end - pages.start <= LARGEST_KEPT
         && !pagemap::may_have_copies(window.address_of(pages.start)..window.address_of(pages.end));
     (is_clean || window.discard_copies(pages.clone()).is_ok()).then_some(is_clean)
 }
@@ -69,7 +71,7 @@ impl Overlays {
         range: Range<u64>,
         new_window: impl FnOnce() -> Option<SparseMapping>,
     ) -> Option<Pages> {
-        if self.copied_reads_left != 0 && range.end - range.start <= BATCH_BYTES {
+        if self.copied_reads_left != 0 && range.end - range.start <= LARGEST_KEPT {
             self.copied_reads_left -= 1;
             return None;
         }
@@ -138,7 +140,7 @@ impl Overlays {
                 && let Some(part) = parts.iter().find(|part| !part.is_empty() && lane.is_free(part))
             {
                 let was_clean = clean(&pages.window, part) == Some(true);
-                written += usize::from(!was_clean && end - start <= BATCH_BYTES);
+                written += usize::from(!was_clean && end - start <= LARGEST_KEPT);
             }
         }
         if 4 * written > count {

@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::count::{self, MAX_MAPPINGS};
 use super::forked::{self, Forked};
@@ -47,7 +46,6 @@ static CHORE: Chore = Chore::new(|| RECEIVED.lock().forked.drop_old_snapshots())
 
 /// A block at an address where no other process sees what is written.
 pub(crate) struct ReceivedBlock {
-    heap: Arc<Heap>,
     address: usize,
     /// Its place in `Received::blocks`, and the count of forks when it took that.
     place: u32,
@@ -123,13 +121,18 @@ impl ReceivedBlock {
             received.blocks.push(None);
             received.blocks.len() as u32 - 1
         });
-        let heap = hold.heap().clone();
         received.blocks[place as usize] = Some((address, hold));
-        Ok(Self { heap, address, place, forks: received.forks })
+        Ok(Self { address, place, forks: received.forks })
     }
 
-    pub(crate) fn heap(&self) -> &Heap {
-        &self.heap
+    /// Whether the heap can do without its memory. After a fork, it has that back.
+    pub(crate) fn can_be_spared(&self) -> bool {
+        let received = RECEIVED.lock();
+        let listed =
+            received.blocks.get(self.place as usize).filter(|_| received.forks == self.forks);
+        let heap = listed.and_then(|it| Some(it.as_ref()?.1.heap().clone()));
+        drop(received);
+        heap.is_none_or(|heap| heap.can_spare(0))
     }
 
     #[inline]
