@@ -41,7 +41,7 @@ impl Borrowed<'_> {
 impl Drop for Borrowed<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.heap.mapping.end_borrow();
+        self.heap.mapping.borrowers.leave();
         if self.newly_mapped != 0 && sparse::note_unused(self.newly_mapped) {
             self.heap.unmap_unused();
         }

@@ -11,15 +11,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use loom::sync::Mutex;
+use loom::sync::atomic::AtomicU32;
+use loom::sync::atomic::Ordering::{self, Relaxed};
 
 use super::fields::{Shared, U32, U64};
 use super::lock::Lock;
 use super::region::Region;
 use super::signal::Signal;
-use super::txn::{Log, Txn, Users};
+use super::txn::{Log, Step, Txn, Users, Word};
 use crate::deadline::Deadline;
 use crate::error::Result;
+use crate::sys::borrowers::Borrowers;
 use crate::sys::kept::Kept;
 use crate::sys::mapping::Access;
 use crate::sys::memfd;
@@ -184,6 +187,77 @@ fn whoever_takes_over_undoes_the_dead_owners_step_in_either_log() {
     };
     model(2, Family::new, &[DIE_ADDING, DIE_REMOVING, ADD], has_every_committed_step);
     model(2, Family::new, &[DIE_REMOVING, ADD, ADD], has_every_committed_step);
+}
+
+impl Word for AtomicU32 {
+    fn load(&self, order: Ordering) -> u32 {
+        self.load(order)
+    }
+
+    fn store(&self, value: u32, order: Ordering) {
+        self.store(value, order);
+    }
+}
+
+/// A message that a dead process was taking out of a list.
+#[derive(Default)]
+struct HalfTaken {
+    step: Step<AtomicU32>,
+    owner: AtomicU32,
+}
+
+#[test]
+fn a_reaper_never_frees_a_message_that_was_put_back() {
+    const LIST: u32 = 7;
+    const REPAIR: fn(&HalfTaken, u32) = |it, serial| {
+        it.owner.store(LIST, Relaxed);
+        it.step.end();
+        it.step.begin(serial);
+        it.step.set_len(1);
+    };
+    const REAP: fn(&HalfTaken, u32) = |it, _| {
+        if it.step.unfinished_by() != Some(DEAD) {
+            assert_eq!(it.owner.load(Relaxed), LIST);
+        }
+    };
+    let left_by_the_dead = || {
+        let it = HalfTaken::default();
+        it.step.begin(DEAD);
+        it.step.set_len(1);
+        it.owner.store(DEAD, Relaxed);
+        it
+    };
+    model(3, left_by_the_dead, &[REPAIR, REAP], |_| {});
+    model(3, left_by_the_dead, &[REAP, REPAIR], |_| {});
+}
+
+/// A piece of a `SparseMapping`.
+#[derive(Default)]
+struct Piece {
+    borrowers: Borrowers,
+    lock: Mutex<()>,
+    /// loom reports a read that is not ordered with an unmapping.
+    unmappings: UnsafeCell<u32>,
+}
+
+// SAFETY: that is what the model checks.
+unsafe impl Sync for Piece {}
+
+#[test]
+fn nothing_is_unmapped_under_a_borrower() {
+    const BORROW: fn(&Piece, u32) = |piece, _| {
+        piece.borrowers.enter(|| drop(piece.lock.lock()));
+        // SAFETY: see above.
+        assert!(piece.unmappings.with(|count| unsafe { *count }) <= 1);
+        piece.borrowers.leave();
+    };
+    const UNMAP: fn(&Piece, u32) = |piece, _| {
+        let _lock = piece.lock.lock();
+        // SAFETY: see above.
+        piece.borrowers.unless_any(|| piece.unmappings.with_mut(|count| unsafe { *count += 1 }));
+    };
+    let is_free = |piece: &Piece| assert!(piece.borrowers.unless_any(|| {}));
+    model(3, Piece::default, &[UNMAP, BORROW, BORROW], is_free);
 }
 
 /// The loop of `Waiter::until`.

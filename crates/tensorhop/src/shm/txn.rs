@@ -7,7 +7,7 @@
 //! A killed process has performed all of its stores by the time that the kernel reports it dead,
 //! so only the compiler has to be kept from reordering them.
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 use std::time::{Duration, Instant};
 
@@ -50,13 +50,61 @@ impl<'a> From<&'a Deadline<'_>> for Wait<'a> {
     }
 }
 
+/// A word of a [`Step`]. The models use loom's.
+pub(super) trait Word {
+    fn load(&self, order: Ordering) -> u32;
+    fn store(&self, value: u32, order: Ordering);
+}
+
+impl Word for U32 {
+    #[inline]
+    fn load(&self, order: Ordering) -> u32 {
+        self.0.load(order)
+    }
+
+    #[inline]
+    fn store(&self, value: u32, order: Ordering) {
+        self.0.store(value, order);
+    }
+}
+
+/// What a log says of its step to those who do not have the lock.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Step<W = U32> {
+    /// How many old values the log has.
+    len: W,
+    /// The serial of the process that last used it.
+    writer: W,
+}
+
+impl<W: Word> Step<W> {
+    /// This and `end` release the old values that an undo has put back to `unfinished_by`.
+    #[inline]
+    pub(super) fn begin(&self, serial: u32) {
+        self.writer.store(serial, Release);
+    }
+
+    #[inline]
+    pub(super) fn set_len(&self, len: usize) {
+        self.len.store(len as u32, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn end(&self) {
+        self.len.store(0, Release);
+    }
+
+    pub(super) fn unfinished_by(&self) -> Option<u32> {
+        (self.len.load(Acquire) != 0).then(|| self.writer.load(Acquire))
+    }
+}
+
 /// Old values, to undo an unfinished step. A lock has one log for each of the two sides that take
 /// turns at it, so that neither writes the other's cache lines.
 #[repr(C, align(64))]
 pub(crate) struct Log<const N: usize> {
-    pub(crate) len: U32,
-    /// The serial of the process that last used it.
-    writer: U32,
+    step: Step,
     /// A field's offset, plus 1 if it has 64 bits; and its old value.
     entries: [[U64; 2]; N],
 }
@@ -65,14 +113,14 @@ impl<const N: usize> Log<N> {
     /// The process whose step is under way, or has yet to be undone. It takes no lock. If it names
     /// nobody, or a later writer, the caller acquires what an undo has put back.
     pub(crate) fn unfinished_by(&self) -> Option<u32> {
-        (self.len.0.load(Acquire) != 0).then(|| self.writer.0.load(Acquire))
+        self.step.unfinished_by()
     }
 
     /// Swaps each old value with its field's. Going `backwards` undoes the step, and going forwards
     /// after that makes it again.
     #[cfg(all(test, not(loom)))]
     pub(crate) fn exchange(&self, region: &Region, backwards: bool) {
-        let len = self.len.get() as usize;
+        let len = self.step.len.get() as usize;
         for nth in 0..len {
             let [place, old] = &self.entries[if backwards { len - 1 - nth } else { nth }];
             old.init(match place.get() {
@@ -140,15 +188,15 @@ impl Drop for Locked<'_> {
 
 pub(crate) struct Txn<'a> {
     region: &'a Region,
-    len: &'a U32,
+    step: &'a Step,
     entries: &'a [[U64; 2]],
     logged: usize,
     _locked: Locked<'a>,
 }
 
 /// It fails only if a field cannot be mapped, and may then be done again.
-fn undo(region: &Region, len: &U32, entries: &[[U64; 2]]) -> Result<()> {
-    for [place, old] in entries.iter().take(len.get() as usize).rev() {
+fn undo(region: &Region, step: &Step, entries: &[[U64; 2]]) -> Result<()> {
+    for [place, old] in entries.iter().take(step.len.get() as usize).rev() {
         fault_point();
         let restored = match place.get() {
             wide if wide & 1 == 1 => region.at::<U64>(wide - 1).map(|f| f.init(old.get())),
@@ -160,8 +208,7 @@ fn undo(region: &Region, len: &U32, entries: &[[U64; 2]]) -> Result<()> {
         }
     }
     fault_point();
-    // Releases the old values to `unfinished_by`, as do the later stores to `len` and `writer`.
-    len.0.store(0, Release);
+    step.end();
     Ok(())
 }
 
@@ -178,12 +225,12 @@ impl<'a> Txn<'a> {
         let (mut locked, region) = (Locked::acquire(lock, users, wait)?, users.region());
         if locked.dead_owner.is_some() {
             // Both, since the dead owner may have been repairing after another.
-            let undone = logs.iter().try_for_each(|log| undo(region, &log.len, &log.entries));
+            let undone = logs.iter().try_for_each(|log| undo(region, &log.step, &log.entries));
             undone.inspect_err(|_| locked.is_left_unrepaired = true)?;
         }
-        let Log { len, writer, entries } = &logs[side];
-        writer.0.store(locked.serial, Release);
-        Ok(Self { region, len, entries, logged: 0, _locked: locked })
+        let Log { step, entries } = &logs[side];
+        step.begin(locked.serial);
+        Ok(Self { region, step, entries, logged: 0, _locked: locked })
     }
 
     #[inline]
@@ -194,7 +241,7 @@ impl<'a> Txn<'a> {
         entry[1].init(old);
         self.logged += 1;
         compiler_fence(SeqCst);
-        self.len.init(self.logged as u32);
+        self.step.set_len(self.logged);
         compiler_fence(SeqCst);
         fault_point();
     }
@@ -230,7 +277,7 @@ impl<'a> Txn<'a> {
     pub(crate) fn commit(&mut self) {
         compiler_fence(SeqCst);
         fault_point();
-        self.len.0.store(0, Release);
+        self.step.end();
         self.logged = 0;
         compiler_fence(SeqCst);
     }
@@ -240,7 +287,7 @@ impl<'a> Txn<'a> {
     pub(crate) fn roll_back(&mut self) {
         if std::mem::take(&mut self.logged) != 0 {
             // These fields are mapped, since this process has just written them.
-            let _ = undo(self.region, self.len, self.entries);
+            let _ = undo(self.region, self.step, self.entries);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod address_space;
 pub(crate) mod beacon;
+pub(crate) mod borrowers;
 pub(crate) mod bulk;
 pub(crate) mod cgroup;
 pub(crate) mod descriptors;

@@ -13,11 +13,12 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use zerocopy::FromZeros;
 
 use super::address_space::Claim;
+use super::borrowers::Borrowers;
 use super::fork::Guarded;
 use super::kept::Kept;
 use super::limits;
@@ -32,8 +33,6 @@ const MAPPED: u8 = 1;
 /// Only while `unmap_unused` runs.
 const IN_USE: u8 = 2;
 const FOR_GOOD: u8 = 3;
-
-const IS_UNMAPPING: u32 = 1 << 31;
 
 /// A process may have 65,530 mappings by default. So once this many pieces are mapped, they are
 /// mapped in pairs, then in fours and so on, and scattered ones soon merge.
@@ -71,8 +70,7 @@ pub(crate) struct SparseMapping {
     states: Box<[AtomicU8]>,
     /// The places in `states` of the mapped pieces. Its lock covers every change of state.
     mapped: Guarded<BTreeSet<usize>>,
-    /// Their number, and `IS_UNMAPPING`.
-    borrowers: AtomicU32,
+    pub(crate) borrowers: Borrowers,
     file: Arc<Kept>,
     access: Access,
     /// It is taken only by `into_mappings`.
@@ -110,7 +108,16 @@ impl SparseMapping {
         // SAFETY: it is never dropped, and is used only for pieces that are mapped.
         let whole = ManuallyDrop::new(unsafe { Mapping::from_raw(origin, part.end) });
         let (first, mapped, claim) = (first as usize, Guarded::default(), Some(claim));
-        Ok(Self { whole, first, states, mapped, borrowers: 0.into(), file, access, claim })
+        Ok(Self {
+            whole,
+            first,
+            states,
+            mapped,
+            borrowers: Borrowers::default(),
+            file,
+            access,
+            claim,
+        })
     }
 
     pub(crate) fn file(&self) -> &Arc<Kept> {
@@ -175,24 +182,10 @@ impl SparseMapping {
         Ok(self.address_of(bytes.start))
     }
 
-    /// Keeps `unmap_unused` from doing anything, until `end_borrow`. That must come soon.
+    /// Keeps `unmap_unused` from doing anything, until the caller leaves `borrowers`.
     #[inline]
     pub(crate) fn begin_borrow(&self) {
-        // Acquires the states that an earlier unmapping left.
-        if self.borrowers.fetch_add(1, Acquire) & IS_UNMAPPING != 0 {
-            drop(self.mapped.lock());
-        }
-    }
-
-    #[inline]
-    pub(crate) fn end_borrow(&self) {
-        // Releases the borrower's reads to `unmap_unused`.
-        self.borrowers.fetch_sub(1, Release);
-    }
-
-    /// In a forked child, the threads that had borrowed are gone.
-    pub(crate) fn forget_borrowers(&self) {
-        self.borrowers.store(0, Relaxed);
+        self.borrowers.enter(|| drop(self.mapped.lock()));
     }
 
     #[cold]
@@ -256,22 +249,20 @@ impl SparseMapping {
     /// call that for other bytes meanwhile, unless it is borrowing. If one is, this returns false.
     pub(crate) unsafe fn unmap_unused(&self, in_use: impl Iterator<Item = Range<u64>>) -> bool {
         let mut mapped = self.mapped.lock();
-        if self.borrowers.compare_exchange(0, IS_UNMAPPING, Acquire, Relaxed).is_err() {
-            return false;
-        }
-        for states in in_use.filter_map(|bytes| self.states.get(self.pieces(&bytes))) {
-            let temporary = states.iter().filter(|it| it.load(Relaxed) == MAPPED);
-            temporary.for_each(|it| it.store(IN_USE, Release));
-        }
-        let unused = mapped.iter().copied().filter(|&it| self.states[it].load(Relaxed) == MAPPED);
-        // SAFETY: the caller's.
-        runs(unused).for_each(|run| drop(unsafe { self.take(run) }));
-        mapped.retain(|&place| {
-            let state = &self.states[place];
-            state.compare_exchange(IN_USE, MAPPED, Release, Relaxed) != Err(UNMAPPED)
-        });
-        self.borrowers.fetch_sub(IS_UNMAPPING, Release);
-        true
+        self.borrowers.unless_any(|| {
+            for states in in_use.filter_map(|bytes| self.states.get(self.pieces(&bytes))) {
+                let temporary = states.iter().filter(|it| it.load(Relaxed) == MAPPED);
+                temporary.for_each(|it| it.store(IN_USE, Release));
+            }
+            let unused =
+                mapped.iter().copied().filter(|&it| self.states[it].load(Relaxed) == MAPPED);
+            // SAFETY: the caller's.
+            runs(unused).for_each(|run| drop(unsafe { self.take(run) }));
+            mapped.retain(|&place| {
+                let state = &self.states[place];
+                state.compare_exchange(IN_USE, MAPPED, Release, Relaxed) != Err(UNMAPPED)
+            });
+        })
     }
 
     /// [`invalidate_registrations`] for all that is mapped.

@@ -118,7 +118,7 @@ fn child() {
         heap.seat.store(usize::MAX, Relaxed);
         heap.own_arena.store(NO_ARENA, Relaxed);
         heap.local_holds.lock().forget_dropped();
-        heap.mapping.forget_borrowers();
+        heap.mapping.borrowers.forget();
         heap.unmap_beyond(0);
         let plan = plans.iter().position(|(planned, _)| Arc::ptr_eq(planned, &heap));
         match plan.map(|at| plans.swap_remove(at).1) {
