@@ -85,7 +85,8 @@ class _Learner(Watch):
         foreign = sorted(before.keys() - self.known.keys())
         self._note("step", name, settings.current(), foreign, self.is_in_main)
         try:
-            module = self.import_unwatched(name)
+            with libraries.without_collections():
+                module = self.import_unwatched(name)
         except BaseException as error:
             if not isinstance(error, ModuleNotFoundError) or loaded_since(before):
                 self.doubt(f"importing {name} fails")

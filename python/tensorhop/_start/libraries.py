@@ -4,10 +4,12 @@ tests/libraries/test_warm_children.py vets them: whatever differs between two re
 differ between two warm ones, and all else must be as in a real one.
 """
 
+import contextlib
+import gc
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # A child that imports none of these is quick to spawn, and is left alone.
@@ -62,6 +64,22 @@ def is_a_tool_preloaded() -> bool:
     """A profiler in `LD_PRELOAD` writes its results in a destructor. An allocator has none."""
     paths = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     return any("malloc" not in os.path.basename(path) for path in paths)
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Nearly all that an import makes is kept, so collecting it is a waste, then or soon after."""
+    thresholds = gc.get_threshold()
+    # What is there already keeps its order, which is that of its finalizers.
+    gc.collect(1)
+    gc.set_threshold(1 << 30)
+    try:
+        yield
+    finally:
+        # These two move every object to the oldest generation, without a look at any.
+        gc.freeze()
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
 
 
 def state() -> object:

@@ -104,15 +104,12 @@ class Stock:
         process.current_process()._inheriting = True  # type: ignore[attr-defined]
         self._first_modules = set(sys.modules)
         self._fds, first = _descriptors(), settings.current()
-        filters, thresholds = list(warnings.filters), gc.get_threshold()
-        # Nearly all that imports make is kept, so collecting would be a waste.
-        gc.set_threshold(1 << 30)
-        with self.draws.noticed(), self._output_kept():
+        filters = list(warnings.filters)
+        with libraries.without_collections(), self.draws.noticed(), self._output_kept():
             while self._wait_for("steps"):
                 self._take(self.lesson.steps[self.index])
                 self.index += 1
             self._import_ours()
-        gc.set_threshold(*thresholds)
         # The program's code can reach no others before it has them all.
         unseen = {*self.ours, *(self.steps[-1].modules if self.steps else ())}
         self.names, self.dicts = globals_of(name for name in sys.modules if name not in unseen)
