@@ -249,6 +249,26 @@ def test_identities_and_cycles_are_kept():
     assert got[0] is got and got[1] is got[2] and got[1].tolist() == [0, 1, 2]
 
 
+def test_they_are_kept_when_nothing_else_refers_to_the_objects():
+    for make in (list, lambda: np.arange(3)):
+        first, second = hop([make()] * 2)
+        assert first is second
+
+    def cycle():
+        root = ([],)
+        root[0].append(root)
+        return root
+
+    got = hop(cycle())
+    assert got[0][0] is got
+
+
+def test_keys_stay_right_among_many_that_come_and_go():
+    for start in (0, 0, 2500):
+        sent = {"é" * (n % 100) + str(n): n for n in range(start, start + 5000)} | {"": 0, 1: 1}
+        assert list(hop(sent).items()) == list(sent.items())
+
+
 def test_a_connection_travels_as_it_does_through_the_standard_queue():
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, hop({"reply to": writer})["reply to"] as received:

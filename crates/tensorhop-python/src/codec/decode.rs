@@ -1,8 +1,11 @@
 //! From a message, or an item of a frozen container, to a Python object.
 
+use std::hash::BuildHasher;
+
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 use tensorhop::Error;
 use tensorhop::raw::{Contents, Deadline, Delivery, Frozen, Item, MAX_DEPTH, Reader, Token};
@@ -83,6 +86,26 @@ pub fn unpickle<'py>(py: Python<'py>, pickle: &[u8]) -> PyResult<Bound<'py, PyAn
     LOADS.import(py, "pickle", "loads")?.call1((PyBytes::new(py, pickle),))
 }
 
+/// Messages repeat their keys, and a `str` that is used again needs no allocation and no new hash.
+#[inline]
+fn recent_key<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    const PLACES: usize = 1024;
+    const LONGEST: usize = 128;
+    static RECENT: Cached<Py<PyList>> = Cached::new();
+    let make = || Ok(PyList::new(py, std::iter::repeat_n(intern!(py, ""), PLACES))?.unbind());
+    let recent = RECENT.get_or_make(py, make)?.bind(py);
+    let place = FxBuildHasher.hash_one(bytes) as usize % PLACES;
+    let known = recent.get_item(place)?;
+    if known.cast_exact::<PyString>()?.to_str()?.as_bytes() == bytes {
+        return Ok(known);
+    }
+    let key = PyString::from_bytes(py, bytes)?.into_any();
+    if bytes.len() <= LONGEST {
+        recent.set_item(place, &key)?;
+    }
+    Ok(key)
+}
+
 struct Decoder<'a, 'py> {
     call: &'a Call<'py>,
     body: Reader<'a>,
@@ -110,6 +133,14 @@ impl<'py> Decoder<'_, 'py> {
         let (py, Some((frozen, cell))) = (self.call.py, found) else { return self.malformed() };
         let make = || Ok(PyString::from_bytes(py, self.call.check(frozen.word(index))?)?.into());
         Ok(cell.get_or_make(py, make)?.bind(py).clone())
+    }
+
+    #[inline]
+    fn key(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let mut ahead = Reader(self.body.0);
+        let Ok(Token::Str(bytes)) = ahead.token() else { return self.read(depth) };
+        self.body = ahead;
+        self.remember(recent_key(self.call.py, bytes)?)
     }
 
     fn items(&mut self, len: usize, depth: usize) -> PyResult<SmallVec<[Bound<'py, PyAny>; 8]>> {
@@ -147,7 +178,7 @@ impl<'py> Decoder<'_, 'py> {
             Token::Map(len) => {
                 let dict = PyDict::new(py);
                 for _ in 0..len {
-                    dict.set_item(self.read(depth + 1)?, self.read(depth + 1)?)?;
+                    dict.set_item(self.key(depth + 1)?, self.read(depth + 1)?)?;
                 }
                 Ok(dict.into_any())
             }

@@ -43,6 +43,14 @@ pub struct Encoded<'py> {
     usual_type: usize,
 }
 
+/// With only its container's reference and the walk's, an object can occur nowhere else. The root can
+/// recur only in a cycle, which the walk finds on its second round.
+#[inline]
+fn may_recur(object: &Bound<'_, PyAny>, depth: usize) -> bool {
+    // SAFETY: the object is alive.
+    depth > 0 && unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) } > 2
+}
+
 impl<'py> Encoded<'py> {
     pub fn new(call: &Call<'py>, object: &Bound<'py, PyAny>, policy: SendPolicy) -> PyResult<Self> {
         if policy.replaces_torch_reducers && !pickles_as_usual(call.py.None().bind(call.py))? {
@@ -114,10 +122,9 @@ impl<'py> Encoded<'py> {
         token: Token<'a>,
         depth: usize,
     ) -> Token<'a> {
-        // SAFETY: the object is alive. With only its container's reference and the walk's, it can
-        // occur nowhere else.
-        let may_recur = depth > 0 && unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) } > 2;
-        if may_recur && let Some(Seen::Text(index)) = self.meet(object, Seen::Text(self.texts)) {
+        if may_recur(object, depth)
+            && let Some(Seen::Text(index)) = self.meet(object, Seen::Text(self.texts))
+        {
             return Token::Repeat(index);
         }
         self.texts += 1;
@@ -190,7 +197,11 @@ impl<'py> Encoded<'py> {
             return Ok(true);
         } else {
             let index = self.views.len();
-            match if depth > 0 { self.meet(object, Seen::Tensor(index)) } else { None } {
+            match if may_recur(object, depth) {
+                self.meet(object, Seen::Tensor(index))
+            } else {
+                None
+            } {
                 Some(Seen::Tensor(known)) => Token::Tensor(known),
                 None if self.add_tensor(object)? && self.is_usual(object)? => Token::Tensor(index),
                 _ => return Ok(false),
@@ -208,6 +219,7 @@ impl<'py> Encoded<'py> {
         items: impl Iterator<Item = Bound<'py, PyAny>>,
         depth: usize,
     ) -> PyResult<bool> {
+        let container = container.filter(|it| may_recur(it, depth));
         if depth >= MAX_DEPTH || container.and_then(|it| self.meet(it, Seen::Container)).is_some() {
             return Ok(false);
         }

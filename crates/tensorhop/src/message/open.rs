@@ -21,6 +21,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::layout::{Block, BlockId, arena_of_block};
 use crate::heap::{Heap, Hold};
+use crate::sys::fork::Gate;
 use crate::tensor::handle::Tensor;
 use crate::tensor::memory::{Device, Memory, Readers};
 
@@ -30,7 +31,7 @@ pub struct Delivery {
     /// As its channel had it.
     pub header: Header,
     /// The attachments that were taken from it, by their places, in order.
-    taken: SmallVec<[(u32, Hold); 1]>,
+    taken: Vec<(u32, Hold)>,
     audience: Audience,
     /// What its device and pinned tensors count towards once they are dropped.
     pub(crate) backlog: Option<Arc<Backlog>>,
@@ -216,7 +217,7 @@ pub(crate) fn await_streams_of(heap: &Heap, message: u32, deadline: &Deadline<'_
 impl Delivery {
     #[inline]
     pub(crate) fn new(head: Hold, header: Header, audience: Audience) -> Self {
-        Self { head, header, taken: SmallVec::new(), audience, backlog: None }
+        Self { head, header, taken: Vec::new(), audience, backlog: None }
     }
 
     /// Waits until the sender's streams have reached the message, or never will. False on timeout.
@@ -271,7 +272,7 @@ impl Delivery {
 
 struct Opening<'a> {
     head: &'a Hold,
-    taken: &'a mut SmallVec<[(u32, Hold); 1]>,
+    taken: &'a mut Vec<(u32, Hold)>,
     readers: Readers,
     /// Of its copies on a device.
     protection: Protection,
@@ -289,6 +290,8 @@ impl Opening<'_> {
         match part {
             Part::Inline => {
                 let len = self.head.block().view::<MessageView>().manifest_at.get();
+                // One pass through the gate, for the three locks that follow.
+                let _gate = matches!(self.readers, Readers::One).then(Gate::enter);
                 Memory::received(self.head.clone(), len, &mut self.readers).map(Arc::new)
             }
             Part::Copied { attachment } => {

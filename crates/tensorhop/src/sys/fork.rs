@@ -9,7 +9,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
@@ -193,28 +192,48 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
-/// While this lives, no other thread forks.
-pub(crate) struct Gate(PhantomData<*const ()>);
+/// While this lives, no other thread forks. It points at its thread's `DEPTH`, since finding that
+/// takes a call in a shared library.
+pub(crate) struct Gate(*const Cell<u32>);
 
 impl Gate {
+    #[inline]
     pub(crate) fn enter() -> Self {
         install();
-        if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            // Acquires what the fork hooks changed.
-            while GATE.fetch_add(1, Acquire) & CLOSED != 0 {
-                GATE.fetch_sub(1, Relaxed);
-                while GATE.load(Relaxed) & CLOSED != 0 {
-                    nap();
-                }
-            }
+        let gate = Self(DEPTH.with(std::ptr::from_ref));
+        // Acquires what the fork hooks changed.
+        if gate.depth().replace(gate.depth().get() + 1) == 0
+            && GATE.fetch_add(1, Acquire) & CLOSED != 0
+        {
+            enter_after_fork();
         }
-        Self(PhantomData)
+        gate
+    }
+
+    #[inline]
+    fn depth(&self) -> &Cell<u32> {
+        // SAFETY: the pointer keeps a gate on its thread, whose variable has no destructor.
+        unsafe { &*self.0 }
+    }
+}
+
+#[cold]
+fn enter_after_fork() {
+    loop {
+        GATE.fetch_sub(1, Relaxed);
+        while GATE.load(Relaxed) & CLOSED != 0 {
+            nap();
+        }
+        if GATE.fetch_add(1, Acquire) & CLOSED == 0 {
+            return;
+        }
     }
 }
 
 impl Drop for Gate {
+    #[inline]
     fn drop(&mut self) {
-        if DEPTH.replace(DEPTH.get() - 1) == 1 {
+        if self.depth().replace(self.depth().get() - 1) == 1 {
             GATE.fetch_sub(1, Release);
         }
     }
@@ -236,6 +255,7 @@ impl<T> Guarded<T> {
     }
 
     /// No other thread forks while it is held, so hold it briefly.
+    #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
         let gate = Gate::enter();
         Guard { value: super::lock(&self.0), _gate: gate }

@@ -80,6 +80,9 @@ pub struct QueueOptions {
 pub struct Queue {
     /// What it has in common with other channels.
     pub channel: Channel,
+    /// The address of its `QueueState`, and its flags, which each call needs many times.
+    state: usize,
+    flags: u32,
     readiness: OnceLock<Readiness>,
     task_waiter: Waiter,
     /// Of the tensors taken through this handle, if the queue has a limit on bytes.
@@ -110,15 +113,18 @@ impl ChannelType for Queue {
 
     fn new(channel: Channel) -> Result<Self> {
         channel.hold().body::<QueueState>(QUEUE)?;
+        let state = channel.heap().at::<QueueState>(channel.hold().offset())?;
+        let (state, flags) = (std::ptr::from_ref(state) as usize, state.flags.get());
         let (readiness, task_waiter, backlog) = Default::default();
-        Ok(Self { channel, readiness, task_waiter, backlog })
+        Ok(Self { channel, state, flags, readiness, task_waiter, backlog })
     }
 }
 
 impl Queue {
     #[inline]
     pub(super) fn state(&self) -> &QueueState {
-        self.channel.heap().at(self.channel.hold().offset()).expect("checked when it was attached")
+        // SAFETY: it was mapped for good, and the channel's hold keeps the heap.
+        unsafe { &*(self.state as *const QueueState) }
     }
 
     fn obtain_readiness(&self, deadline: &Deadline<'_>) -> Result<&Readiness> {
@@ -169,7 +175,7 @@ impl Queue {
 
     #[inline]
     pub(super) fn has(&self, flag: u32) -> bool {
-        self.state().flags.get() & flag != 0
+        self.flags & flag != 0
     }
 
     /// Whether copied CPU tensors arrive pinned.

@@ -87,7 +87,8 @@ impl Queue {
 
     #[inline]
     fn bytes_fit(&self, turn: &Turn) -> bool {
-        self.bytes_fit_beside(|| if self.depth() == 0 { 0 } else { self.channel.bytes() }, turn)
+        let queued = || if self.depth() == 0 { 0 } else { self.channel.bytes() };
+        self.channel.maxbytes() == 0 || self.bytes_fit_beside(queued, turn)
     }
 
     #[inline]
