@@ -10,8 +10,8 @@ from support import DEADLINE, finish
 from support.heap_probes import started
 from tensorhop import _native
 
-# In elements: copied out, inside the message's block, and in a block of its own in either arena. The
-# last is too large for an overlay.
+# In elements: copied out, inside the message's block, and in a block of its own in either arena.
+# The last is too large for an overlay.
 SIZES = [3, 2_000, 50_000, 3 << 19, 5 << 20]
 
 

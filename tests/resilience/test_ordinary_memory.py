@@ -1,6 +1,8 @@
 """To limits, forks, devices and daemons, tensorhop's memory is like any other."""
 
+import resource
 import shutil
+from pathlib import Path
 
 import pytest
 from support.devices import has_io_uring, with_a_registration_cache
@@ -66,8 +68,12 @@ def test_copies_that_are_kept_between_forks_show_their_own_size(run):
 
 
 @pytest.mark.real_kernel
-def test_a_core_dump_has_the_tensors(run):
-    run("core_dumps")
+def test_a_core_dump_has_the_tensors(run, tmp_path):
+    pattern = Path("/proc/sys/kernel/core_pattern").read_text()
+    if "/" in pattern or resource.getrlimit(resource.RLIMIT_CORE)[1] != resource.RLIM_INFINITY:
+        pytest.skip("this machine writes no core file in the working folder")
+    (folder := tmp_path / "cores").mkdir()
+    run("core_dumps", str(folder))
 
 
 def test_a_fork_loses_no_write_of_another_thread(run):

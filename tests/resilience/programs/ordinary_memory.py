@@ -4,7 +4,9 @@ import ctypes
 import fcntl
 import os
 import resource
+import functools
 import signal
+import struct
 import tempfile
 import threading
 import time
@@ -152,26 +154,37 @@ def kept_between_forks():
     assert size_of("VmRSS") - before < 2 * sum(array.nbytes for array in kept) + 2 * MIB
 
 
-def is_in_core_dumps(array):
-    """By the kernel's rules for the default filter."""
-    is_inside = False
-    for line in Path("/proc/self/smaps").read_text().splitlines():
-        name, *values = line.split()
-        if not name.endswith(":"):
-            start, end = (int(address, 16) for address in name.split("-"))
-            is_inside, is_shared = start <= array.ctypes.data < end, values[0].endswith("s")
-        elif name == "Anonymous:":
-            has_own_pages = values[0] != "0"
-        elif name == "VmFlags:" and is_inside:
-            return "dd" not in values and (is_shared or has_own_pages)
+def dumped_ranges(core):
+    """The addresses whose bytes an ELF core file has."""
+    with open(core, "rb") as file:
+        table, _, _, _, size, count = struct.unpack_from("QQIHHH", file.read(64), 32)
+        file.seek(table)
+        segments = [struct.unpack_from("IIQQQQ", file.read(size)) for _ in range(count)]
+    return [range(start, start + length) for kind, _, _, start, _, length in segments if kind == 1]
 
 
-def core_dumps():
-    latest = tensorhop.Latest()
-    latest.publish(np.ones(MIB))
-    arrays = [*received(np.ones(MIB)), tensorhop.empty(MIB, "u1"), latest.get()[1]]
-    assert all(map(is_in_core_dumps, arrays))
-    assert in_a_child(int) == 0 and all(map(is_in_core_dumps, arrays))
+def core_dumps(folder):
+    os.chdir(folder)
+    reader, writer = os.pipe()
+
+    def crash(forks):
+        arrays = [*received(np.ones(MIB)), tensorhop.empty(MIB, "u1")]
+        for size in (MIB, 20 * MIB):
+            latest = tensorhop.Latest()
+            latest.publish(np.ones(size, "u1"))
+            arrays.append(latest.get()[1])
+        assert not forks or in_a_child(int) == 0
+        os.write(writer, np.array([it.ctypes.data + it.nbytes // 2 for it in arrays]).tobytes())
+        resource.setrlimit(resource.RLIMIT_CORE, (resource.RLIM_INFINITY,) * 2)
+        os.abort()
+
+    for forks in (False, True):
+        assert in_a_child(functools.partial(crash, forks)) == -signal.SIGABRT
+        (core,) = Path().iterdir()
+        ranges = dumped_ranges(core)
+        core.unlink()
+        for address in np.frombuffer(os.read(reader, 64), int).tolist():
+            assert any(address in it for it in ranges)
 
 
 def writer_beside_a_fork():

@@ -23,7 +23,7 @@ const BATCH_BYTES: u64 = 4 << 20;
 /// its overlay is no faster than a new window.
 pub(crate) const LARGEST_KEPT: u64 = 16 << 20;
 
-/// After a batch in which a quarter were written, this many reads of up to that size get no overlay.
+/// After a batch in which a quarter were written, this many reads of up to `BATCH_BYTES` are copies.
 const COPIED_READS: u32 = 4096;
 
 struct Lane {
@@ -71,7 +71,7 @@ impl Overlays {
         range: Range<u64>,
         new_window: impl FnOnce() -> Option<SparseMapping>,
     ) -> Option<Pages> {
-        if self.copied_reads_left != 0 && range.end - range.start <= LARGEST_KEPT {
+        if self.copied_reads_left != 0 && range.end - range.start <= BATCH_BYTES {
             self.copied_reads_left -= 1;
             return None;
         }
@@ -140,7 +140,7 @@ impl Overlays {
                 && let Some(part) = parts.iter().find(|part| !part.is_empty() && lane.is_free(part))
             {
                 let was_clean = clean(&pages.window, part) == Some(true);
-                written += usize::from(!was_clean && end - start <= LARGEST_KEPT);
+                written += usize::from(!was_clean && end - start <= BATCH_BYTES);
             }
         }
         if 4 * written > count {
