@@ -30,7 +30,7 @@ demo: $(UV)
 	$(UV) pip install -q -p .venv-demo --reinstall-package tensorhop .
 	.venv-demo/bin/python examples/demo.py
 
-## The tests, but for the few that need a GPU to themselves.
+## The Rust and Python tests. CONTRIBUTING.md lists the further suites.
 test: test-rust test-python
 
 test-rust:
@@ -71,7 +71,7 @@ test-install:
 	PYTHON=$(PYTHON) .ci/install
 
 ## CPython's own tests of multiprocessing and concurrent.futures, under `tensorhop run`.
-## PYTHON chooses the interpreter, and SUITES some of the suites: see docs/cpython.md.
+## PYTHON chooses the interpreter, and SUITES some of the suites: see docs/internals/cpython.md.
 test-cpython: $(NATIVE)
 	$(UV) venv -q --clear -p $(PYTHON) .venv-cpython
 	$(UV) pip install -q -p .venv-cpython/bin/python -c requirements-dev.txt cloudpickle rich
@@ -99,6 +99,7 @@ lint-python: .venv/installed
 ## The figures of docs/performance.md. Run it on a quiet machine.
 bench: $(NATIVE)
 	$(BIN)/tensorhop bench
+	$(BIN)/python benches/report.py
 	$(BIN)/python benches/programs.py
 	$(BIN)/python benches/first_message.py
 	$(BIN)/python benches/fork.py

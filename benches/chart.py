@@ -1,7 +1,7 @@
 """Draw the benchmark's chart.
 
     tensorhop bench --json > speed.json
-    python benches/chart.py speed.json docs/speed.svg
+    python benches/chart.py speed.json speed.svg
 
 The output's suffix chooses its format. It has no background, and its colours suit light and dark
 pages alike.

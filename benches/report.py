@@ -1,33 +1,33 @@
-"""What `tensorhop run --report` costs: python benches/report.py
+"""What `tensorhop run --report` costs: python benches/report.py [JOB...]
 
-Each job times itself under `run`, and under `run --report`, in turns. The best of each is compared.
+Each job times short bursts of its work, under `run` and under `run --report` in turns. The quickest
+burst of each is compared, since the machine's noise is larger than the difference.
 """
 
 import multiprocessing
 import subprocess
 import sys
-import time
+import timeit
 
-ROUNDS = 9
+ROUNDS, BURSTS = 7, 40
 FORK = multiprocessing.get_context("fork")
 
 
-def put_and_get(message, count):
-    queue, began = FORK.Queue(), time.perf_counter()
-    for _ in range(count):
-        queue.put(message)
-        queue.get()
-    return (time.perf_counter() - began) / count
+def best(step, count):
+    return min(timeit.repeat(step, number=count, repeat=BURSTS)) / count
 
 
-def numbers():
-    return put_and_get(1, 200_000)
+def numbers(message=1):
+    """`put` and `get` of a number, in one process"""
+    queue = FORK.Queue()
+    return best(lambda: (queue.put(message), queue.get()), 2000)
 
 
 def arrays():
+    """The same with an array of 4 KiB"""
     import numpy
 
-    return put_and_get(numpy.zeros(4096, "u1"), 100_000)
+    return numbers(numpy.zeros(4096, "u1"))
 
 
 def echo(there, back):
@@ -36,45 +36,44 @@ def echo(there, back):
 
 
 def round_trips():
-    there, back, count = FORK.Queue(), FORK.Queue(), 50_000
+    """A number's round trip through two queues"""
+    there, back = FORK.Queue(), FORK.Queue()
     FORK.Process(target=echo, args=(there, back), daemon=True).start()
-    began = time.perf_counter()
-    for number in range(count):
-        there.put(number)
-        back.get()
-    return (time.perf_counter() - began) / count
+    return best(lambda: (there.put(1), back.get()), 1000)
 
 
 def tasks():
+    """A pool's task that does nothing"""
     with FORK.Pool(1) as pool:
-        count, began = 5000, time.perf_counter()
-        for number in range(count):
-            pool.apply(abs, (number,))
-        return (time.perf_counter() - began) / count
+        return best(lambda: pool.apply(abs, (1,)), 200)
 
 
 def batches():
-    import torch
+    """A loader's batch of 8 numbers"""
+    from torch.utils.data import DataLoader
 
-    loader, began = (
-        torch.utils.data.DataLoader(range(20_000), 8, num_workers=1),
-        time.perf_counter(),
-    )
-    count = sum(1 for _ in loader)
-    return (time.perf_counter() - began) / count
+    return best(iter(DataLoader(range(1 << 20), 8, num_workers=1)).__next__, 50)
 
 
-def seconds(job, *option):
-    command = [sys.executable, "-m", "tensorhop", "run", *option, __file__, "--job", job]
+JOBS = {job.__name__: job for job in (numbers, arrays, round_trips, tasks, batches)}
+
+
+def seconds(name, *option):
+    command = [sys.executable, "-m", "tensorhop", "run", *option, __file__, "--job", name]
     return float(subprocess.check_output(command))
 
 
-def main(jobs):
-    for job in jobs or ("numbers", "arrays", "round_trips", "tasks", "batches"):
-        pairs = [(seconds(job), seconds(job, "--report=/dev/null")) for _ in range(ROUNDS)]
-        off, on = map(min, zip(*pairs, strict=True))
-        print(f"{job:12} {off * 1e6:8.3f} µs, with the report {on * 1e6:8.3f}: {on / off - 1:+.1%}")
+def main(names):
+    print("| | `run` | `run --report` | More |\n|---|--:|--:|--:|")
+    for name in names or JOBS:
+        pairs = [(seconds(name), seconds(name, "--report=/dev/null")) for _ in range(ROUNDS)]
+        off, on = (min(times) * 1e6 for times in zip(*pairs, strict=True))
+        cells = JOBS[name].__doc__, f"{off:.2f} µs", f"{on:.2f} µs", f"{on / off - 1:.1%}"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    print(globals()[sys.argv[2]]()) if sys.argv[1:2] == ["--job"] else main(sys.argv[1:])
+    if sys.argv[1:2] == ["--job"]:
+        print(JOBS[sys.argv[2]]())
+    else:
+        main(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Times whole programs that spawn workers, start-up included, plain and under `tensorhop run`.
+"""Times whole programs with workers, start-up included, plain and under `tensorhop run`.
 
 The programs are in `spawning/`, and know nothing of tensorhop. Each prints its results, which must
 be the same in both runs. It needs the packages of requirements-libraries.txt.
@@ -18,8 +18,10 @@ from tensorhop import _native
 PROGRAMS = {
     "fit": "Lightning, 4 epochs with training and validation loaders",
     "batches": "A loader with a Hugging Face collator, 6 epochs",
-    "rollouts": "Stable-Baselines3, PPO on a `SubprocVecEnv`",
+    "arrays": "A `Pool` that maps 200 arrays of 8 MiB",
     "graphs": "Dask's process scheduler, 4 computations",
+    "rollouts": "Stable-Baselines3, PPO on a `SubprocVecEnv`",
+    "photos": "A loader whose forked workers decode JPEGs",
 }
 
 

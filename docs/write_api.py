@@ -87,7 +87,7 @@ def paragraphs() -> Iterator[str]:
         for name in module.__all__:
             yield from entry(getattr(module, name), name, 3)
     yield from entry(tensorhop.multiprocessing, "tensorhop.multiprocessing", 2)
-    yield "It has the names of the modules that it replaces; see [Migrating](migrating.md)."
+    yield "It has the names of those modules; see [the drop-in](unedited.md#the-drop-in)."
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs CPython's suites under `tensorhop run`, but for the tests that docs/cpython.md lists."""
+"""Runs CPython's suites under `tensorhop run`, but for the tests in docs/internals/cpython.md."""
 
 import argparse
 import collections
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PAGE = HERE.parents[1] / "docs/cpython.md"
+PAGE = HERE.parents[1] / "docs/internals/cpython.md"
 METHODS = ("fork", "spawn", "forkserver")
 SUITES = (*METHODS, "main_handling", "concurrent_futures")
 # These releases left the folder of `test_concurrent_futures` out of their installation.
@@ -83,7 +83,7 @@ def outcomes_of(module, left_out, launcher):
 def run(suite, options):
     """Print a suite's failures and counts, and return whether all was well."""
     if (module := module_of(suite)) is None:
-        print(f"{suite}: NOT RUN, since this Python lacks the tests. See docs/cpython.md.")
+        print(f"{suite}: NOT RUN, as this Python lacks them. See docs/internals/cpython.md.")
         return sys.version_info[:3] in WITHOUT_FUTURES
     excused = listed(suite)
     left_out = {*(() if options.listed else excused), *(PROOFS if options.plain else ())}

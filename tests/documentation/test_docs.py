@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -33,11 +33,39 @@ def test_the_api_reference_is_current(programs):
     assert written == (ROOT / "docs/api.md").read_text(), "python docs/write_api.py > docs/api.md"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("C*.md")], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("crates/*/src/**/*.rs"), ROOT / "Makefile"]
+    named = {it for file in files for it in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named and [it for it in named if not (ROOT / it).exists()] == []
+
+
+def test_the_tests_that_the_manual_names_exist():
+    named = re.findall(r"`([\w/]*test_[\w.]+)`", (ROOT / "docs/internals/tests.md").read_text())
+    source = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
+    missing = [it for it in named if f"def {it}(" not in source]
+    assert named and [it for it in missing if not (ROOT / "tests" / it).exists()] == []
+
+
+def test_the_readme_s_table_is_the_performance_page_s():
+    rows = re.findall(r"^(\|.* s \|.* s \|)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    figures = (ROOT / "docs/performance.md").read_text()
+    assert rows and [row for row in rows if row not in figures] == []
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -140,7 +140,7 @@ _CHECKS = (
         "warm starts",
         probes.warm_starts,
         ("queues",),
-        "Children are really spawned, which is only slower. docs/starting.md lists the causes.",
+        "Children are really spawned, which is only slower. docs/unedited.md lists the causes.",
     ),
     Check(
         "TENSORHOP=1",
