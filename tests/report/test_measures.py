@@ -60,6 +60,11 @@ def test_children_are_warm_but_for_the_first(report, method):
     assert workers["ending_seconds"] > 0
 
 
+def test_a_changing_environment_is_named_as_the_cause(report):
+    first, later = report("spawning.py", "spawn", "NUMBER")["workers"][0]["cold_because"]
+    assert (first["workers"], later["workers"]) == (1, 2) and "environment" in later["why"]
+
+
 def test_what_is_not_carried_is_listed(report):
     queue, memory, python = report("plain.py", "not_carried")["not_carried"]
     assert (queue["file"], queue["line"]) == line_of("plain.py", "the standard queue")

@@ -41,7 +41,8 @@ def _timing_the_start(standard: Any) -> Any:
         finally:
             places.loading.place = outer
             meter.end(began, True, 1)
-        vars(iterator)[_SITE] = site
+        # A subclass may have a generator instead.
+        getattr(iterator, "__dict__", {})[_SITE] = site
         return iterator
 
     return __iter__

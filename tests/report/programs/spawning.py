@@ -12,6 +12,8 @@ import sys
 import numpy  # noqa: F401
 
 if __name__ == "__main__":
-    for _ in range(3):
+    for number in range(3):
+        if sys.argv[2:]:
+            os.environ[sys.argv[2]] = str(number)
         (child := mp.get_context(sys.argv[1]).Process()).start()
         child.join()

@@ -17,6 +17,8 @@ _MOST = 3
 _LEAST_SECONDS = 0.5
 # Of the job's time, or of a process's.
 _NOTABLE, _LARGE = 0.1, 0.25
+# So that one look cannot make up a large share.
+_LEAST_LOOKS = 5
 # Below this, most of a message's cost is that of being a message.
 _SMALL_MESSAGE_SECONDS = 50e-6
 # What a program ends its own children with.
@@ -105,7 +107,8 @@ def _starts(job: Job, site: Record, workers: list[Process]) -> Iterator[Finding]
             seconds / job.seconds,
             "cold_starts",
             f"{len(cold)} workers of {title(site)} started cold, in {duration(seconds)}: {why}.",
-            "Put the script's imports first, and its work under `if __name__ == '__main__'`.",
+            "Put imports first and work under `if __name__ == '__main__'`, and pass what differs "
+            'as arguments. "Warm starts" in docs/unedited.md has each cause.',
         )
         return
     first_end = min(it.ended or job.ended for it in workers)
@@ -168,10 +171,10 @@ def _pickling(channel: Record) -> Iterator[Finding]:
 def _threads(job: Job) -> Iterator[Finding]:
     # More processes than cores only take turns. It is teams of threads that wait for each other.
     loads = [it for it in job.loads if it.threads >= 1.5 * max(job.cores, it.processes)]
-    seconds = sum(it.seconds for it in loads)
-    if len(loads) > 2 and seconds >= max(_LEAST_SECONDS, _LARGE * job.seconds):
-        threads = sum(it.threads * it.seconds for it in loads) / seconds
-        processes = round(sum(it.processes * it.seconds for it in loads) / seconds)
+    seconds = sum(job.loads[it] for it in loads)
+    if job.looks >= _LEAST_LOOKS and seconds >= max(_LEAST_SECONDS, _LARGE * job.seconds):
+        threads = sum(it.threads * job.loads[it] for it in loads) / seconds
+        processes = round(sum(it.processes * job.loads[it] for it in loads) / seconds)
         yield Finding(
             seconds / job.seconds,
             "too_many_threads",

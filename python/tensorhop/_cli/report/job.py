@@ -3,6 +3,7 @@
 import os
 import struct
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,10 +66,8 @@ class Use(NamedTuple):
 
 
 class Load(NamedTuple):
-    """One look at the whole job, which stands for the `seconds` since the last."""
+    """The threads that were running or waited for a core, and how many processes they were in."""
 
-    seconds: float
-    # Those that were running or waited for a core, and how many processes they were in.
     threads: int
     processes: int
 
@@ -87,7 +86,9 @@ class Job:
     sites: dict[str, Record] = field(default_factory=dict)
     asides: list[Record] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
+    # For how long each was seen, and how often the job was looked at.
+    loads: defaultdict[Load, float] = field(default_factory=lambda: defaultdict(float))
+    looks: int = 0
     # The command lines of the Pythons in which tensorhop was off.
     strangers: set[str] = field(default_factory=set)
     # Each with where its counters lie.
@@ -116,10 +117,20 @@ class Job:
         self.catch_up()
         for process in list(self.living):
             self.note_end(process, self.ended)
+        self._explain_repeated_firsts()
         for process, record, offset in self._meters:
             words = _METER.unpack(os.pread(self.journal, _METER.size, offset))
             sent, received = (_side(process, *words[at : at + 5]) for at in (0, 5))
             self.uses.append(Use(process, record["site"], record["role"], sent, received, record))
+
+    def _explain_repeated_firsts(self) -> None:
+        """A child knows only that it is the first of its kind. One line should have one kind."""
+        seen = set()
+        for it in self.processes:
+            if it.how == "cold" and not it.why:
+                if (it.parent, it.site) in seen:
+                    it.why = "the parent's environment, folder, limits or signals had changed"
+                seen.add((it.parent, it.site))
 
     def _process(self, pid: int, when: float, may_be_new: bool = False) -> Process:
         found = self.by_pid.get(pid)
@@ -148,6 +159,7 @@ class Job:
             case "ready":
                 process.ready, process.how, process.why = when, record["how"], record.get("why", "")
                 process.inherited_bytes = record.get("inherited_bytes", 0)
+                process.name = record["name"]
             case "done":
                 process.done = when
                 self.note_end(process, when)

@@ -71,7 +71,8 @@ class Sampler:
                 with contextlib.suppress(OSError):
                     self.cores |= os.sched_getaffinity(pid)
         job.cores = min(self.most_cores, len(self.cores) or self.most_cores)
-        job.loads.append(Load(now - self.last_load, running.total(), len(+running)))
+        job.loads[Load(running.total(), len(+running))] += now - self.last_load
+        job.looks += 1
         self.last_load = now
 
     def _note_if_stranger(self, pid: int, parent: int) -> None:
