@@ -11,7 +11,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -23,6 +23,8 @@ _FORK_WAITS_SECONDS = 5
 _importers: dict[object, int] = {}
 # The standard modules that tensorhop uses, and in whose place the program has its own.
 _hidden: "dict[str, ModuleType]" = {}
+# The modules that were first imported for tensorhop's sake.
+_brought: set[str] = set()
 # A fork runs the newest handler first.
 _IS_AHEAD_OF_LOGGING = "logging" in sys.modules
 
@@ -80,13 +82,22 @@ def _take_out(names: set[str]) -> "dict[str, ModuleType]":
     return {name: sys.modules.pop(name) for name in found}
 
 
+def _is_standard(name: str) -> bool:
+    """Whether what has been imported under that name is from the library."""
+    return str(getattr(sys.modules.get(name), "__file__", "")).startswith(f"{_LIBRARY}/")
+
+
 def _before_library() -> list[str]:
     return sys.path[: sys.path.index(_LIBRARY)] if _LIBRARY in sys.path else []
 
 
-def uncover_own_modules(spared: set[str]) -> set[str]:
-    """After `sys.path` has changed: hide the standard modules that would pass for the program's."""
-    names = _shadowed(_before_library()).intersection(sys.modules) - spared
+def uncover_own_modules(others: "Iterable[str]" = ()) -> set[str]:
+    """After `sys.path` has changed: hide the standard modules that would pass for the program's.
+
+    Those are the ones that were imported here, and any `others` that only tensorhop needs.
+    """
+    names = _shadowed(_before_library()).intersection(_brought.union(others), sys.modules)
+    names = set(filter(_is_standard, names))
     _hidden.update(_take_out(names))
     return names
 
@@ -94,12 +105,8 @@ def uncover_own_modules(spared: set[str]) -> set[str]:
 def _import_past_shadows(name: str) -> "ModuleType":
     """tensorhop gets the standard modules, and the program goes on getting its own."""
     # One that was imported from the library anyway is not hidden.
-    names = {
-        it
-        for it in _shadowed(_before_library())
-        if it not in sys.builtin_module_names
-        and not str(getattr(sys.modules.get(it), "__file__", "")).startswith(f"{_LIBRARY}/")
-    }
+    shadowed = _shadowed(_before_library()).difference(sys.builtin_module_names)
+    names = {it for it in shadowed if not _is_standard(it)}
     if not names:
         return _import(name)
     own = _take_out(names)
@@ -118,15 +125,17 @@ def _import_past_shadows(name: str) -> "ModuleType":
 
 def import_safely(name: str) -> "ModuleType":
     """Import a module while forks on other threads wait. This never waits for a fork."""
-    if name in sys.modules:
+    # Inside another of these imports, all is arranged already.
+    if name in sys.modules or _thread.get_ident() in _importers.values():
         return _import(name)
-    key = object()
+    key, before = object(), set(sys.modules)
     try:
         _importers[key] = _thread.get_ident()
         return _import_past_shadows(name)
     finally:
         # No call, at which a signal handler could raise first.
         _importers.pop(key, None)
+        _brought.update(set(sys.modules) - before)
 
 
 def load(name: str) -> "ModuleType":
@@ -166,22 +175,54 @@ class _AfterImport:
             def execute_and_act(module: "ModuleType") -> None:
                 execute(module)
                 # One loader can serve many modules.
-                for action in self.actions.pop(module.__name__, ()):
-                    action(module)
+                self.act(module.__name__, module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+    def act(self, name: str, module: "ModuleType") -> None:
+        for action in self.actions.pop(name, ()):
+            action(module)
 
 
 _after_import = _AfterImport()
 
 
+def is_imported(name: str) -> bool:
+    """False while its import is under way. Nothing may wait for that: in a forked child, the
+    thread that began it is gone."""
+    module = sys.modules.get(name)
+    is_under_way = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    return module is not None and not is_under_way
+
+
+def _act_at_end(name: str, spec: "Any") -> None:
+    """For an import that has passed the finders. Its last step clears `_initializing`."""
+    cls: Any = type(spec)
+
+    class Ending(cls):  # type: ignore[misc]
+        def __setattr__(self, attribute: str, value: object) -> None:
+            if attribute != "_initializing":
+                return super().__setattr__(attribute, value)  # type: ignore[no-any-return]
+            self.__class__ = cls
+            try:
+                if module := sys.modules.get(name):
+                    _after_import.act(name, module)
+            finally:
+                self._initializing = value
+
+    spec.__class__ = Ending
+
+
 def when_imported(name: str, action: "Callable[[Any], None]") -> None:
     """Call `action` with a module, now or as its import ends. A program without it pays nothing."""
-    if sys.modules.get(name) is not None:
-        # This waits for another thread that is still importing it.
-        action(_import(name))
-        return
+    if is_imported(name):
+        return action(sys.modules[name])
     _after_import.actions.setdefault(name, []).append(action)
     if _after_import not in sys.meta_path:
         sys.meta_path.insert(0, _after_import)
+    if spec := getattr(sys.modules.get(name), "__spec__", None):
+        _act_at_end(name, spec)
+    # It may have ended meanwhile.
+    if is_imported(name):
+        _after_import.act(name, sys.modules[name])

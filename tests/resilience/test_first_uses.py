@@ -7,6 +7,7 @@ import json
 import shutil
 
 import pytest
+from support import DEADLINE
 
 # Python 3.12 warns of a fork beside threads.
 _QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
@@ -58,3 +59,38 @@ def test_a_first_call_with_loggings_lock_does_not_deadlock_with_a_fork(programs)
 
 def test_ctrl_c_in_an_import_leaves_forks_free(programs):
     programs.run("first_uses:interrupted_imports")
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch.multiprocessing.spawn", "cupy"])
+def test_nothing_waits_for_a_library_that_is_half_imported(programs, tmp_path, library):
+    """In a forked child that import never ends. In the parent, our actions come at its end."""
+    folder = tmp_path / "libraries"
+    for name in library.split("."):
+        (folder := folder / name).mkdir(parents=True)
+        (folder / "__init__.py").write_text(f"import {library}")
+    (folder / "__init__.py").write_text("import __main__; __main__.pause()")
+    programs.run_source(
+        f"""
+        import faulthandler, os, sys, threading
+        sys.path.insert(0, {str(tmp_path / "libraries")!r})
+        is_paused, may_go_on, seen = threading.Event(), threading.Event(), []
+        def pause():
+            is_paused.set()
+            may_go_on.wait()
+        (thread := threading.Thread(target=__import__, args=({library!r},), daemon=True)).start()
+        assert is_paused.wait({DEADLINE})
+        from tensorhop import _imports
+        if (child := os.fork()) == 0:
+            faulthandler.dump_traceback_later({DEADLINE}, exit=True)
+            import tensorhop.multiprocessing as mp
+            (queue := mp.Queue()).put(0)
+            os._exit(queue.get())
+        assert os.waitpid(child, 0)[1] == 0
+        _imports.when_imported({library!r}, seen.append)
+        assert not seen
+        may_go_on.set()
+        thread.join()
+        assert seen == [sys.modules[{library!r}]]
+    """,
+        env={"PYTHONWARNINGS": "ignore"},
+    )

@@ -1,9 +1,8 @@
 """What every channel has: making and opening one, its name, and its way to a child."""
 
-import contextlib
+import functools
 import operator
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -145,6 +144,7 @@ def _free_name_at_exit(channel: _native.Channel, name: Name | None) -> None:
     util.Finalize(channel, close, exitpriority=-100)
 
 
+@functools.cache
 def prepare_to_send() -> None:
     """Load what sending needs now, since a signal handler that sends cannot wait for an import."""
     _imports.loaded("_pickle.pickler")
@@ -152,11 +152,4 @@ def prepare_to_send() -> None:
     _imports.loaded("_patch.own_pickling")
     _imports.loaded("_patch.captures")
     _imports.loaded("_activity").start()
-    _frameworks.for_number(_frameworks.BUFFER)
-    # An adapter that cannot load says why when one of its tensors is sent.
-    with contextlib.suppress(Exception):
-        for number, module in ((_frameworks.NUMPY, "numpy"), (_frameworks.TORCH, "torch")):
-            # An import that another thread had under way at a fork never ends in the child.
-            spec = getattr(sys.modules.get(module), "__spec__", None)
-            if spec and not getattr(spec, "_initializing", False):
-                _frameworks.for_number(number)
+    _frameworks.preload()

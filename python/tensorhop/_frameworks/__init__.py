@@ -1,5 +1,6 @@
 """One adapter for each framework. None is imported before one of its tensors turns up."""
 
+import contextlib
 import copyreg
 import functools
 import sys
@@ -37,6 +38,8 @@ _CLASSES = (
 class Sending:
     """One message that is being pickled."""
 
+    root: object = None
+
     def __init__(self, policy: SendPolicy) -> None:
         self.policy = policy
         # For an adapter to keep something for the length of the message.
@@ -44,7 +47,10 @@ class Sending:
 
 
 class Adapter(Protocol):
-    """What each module of this package has, and `_torch.adapter` too."""
+    """What each module of this package has, and `_torch.adapter` too.
+
+    One whose tensors can be written to also has `copy_of` and `has_same_bits`, for the pickler.
+    """
 
     NUMBER: int
     # A native fast path, or a function from `_native.Array` to the framework's tensor.
@@ -71,6 +77,20 @@ def for_number(number: int) -> Adapter:
         if number != TORCH:
             raise
         return cast(Adapter, Unserved(number, error))
+
+
+def preload() -> None:
+    """Load the commonest adapters ahead of their first use, each once its framework is there."""
+
+    def load(number: int, _module: object = None) -> None:
+        # One that cannot load says why when one of its tensors is sent.
+        with contextlib.suppress(Exception):
+            for_number(number)
+
+    load(BUFFER)
+    load(GENERIC)
+    _imports.when_imported("numpy", functools.partial(load, NUMPY))
+    _imports.when_imported("torch", functools.partial(load, TORCH))
 
 
 @functools.lru_cache(4096)

@@ -101,20 +101,7 @@ def _announce(patch: Patch, _module: object) -> None:
     _note_unseen(patch.name)
 
 
-def _is_half_imported(name: str) -> bool:
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    return bool(getattr(spec, "_initializing", False))
-
-
-# Only the import of PyTorch, which a channel needs anyway, is waited for. For another,
-# the thread that began it may not exist in this process, after a fork.
 for _name in _UNSEEN:
-    if sys.modules.get(_name) is None:
-        _imports.when_imported(_name, functools.partial(_note_unseen, _name))
-    else:
-        _note_unseen(_name)
-if _is_half_imported("cupy"):
-    _note_unseen("cupy")
-else:
-    _imports.when_imported("cupy", functools.partial(_announce, CUPY_CAPTURES))
+    _imports.when_imported(_name, functools.partial(_note_unseen, _name))
+_imports.when_imported("cupy", functools.partial(_announce, CUPY_CAPTURES))
 _imports.when_imported("torch", functools.partial(_announce, TORCH_CAPTURES))

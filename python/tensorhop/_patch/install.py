@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import _imports, _journal
 from .._torch import patches
-from .registry import CONTEXTS, PIPES, PROCESSES, Patch
+from .registry import CONTEXTS, OWN_MODULES, PIPES, PROCESSES, Patch
 
 # Python imports the `sitecustomize` in there as it starts.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -56,6 +56,14 @@ def _plant_everywhere(multiprocessing: Any) -> None:
         _imports.load("_report.recording").start()
     _plant_in_contexts(multiprocessing)
     _imports.when_imported("multiprocessing.connection", _plant_in_connection)
+    _imports.when_imported(OWN_MODULES.module, _uncover_before_main)
+
+
+def _uncover_before_main(_spawn: object) -> None:
+    def uncovering(import_main: Any) -> Any:
+        return lambda where: (_imports.uncover_own_modules(), import_main(where))[1]
+
+    OWN_MODULES.wrap(dict.fromkeys(OWN_MODULES.changes, uncovering))
 
 
 class _Installer:

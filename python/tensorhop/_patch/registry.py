@@ -167,6 +167,14 @@ PIPES = Patch(
     adds=["Connection._anchor", "Connection._by_value", "Connection._unread"],
     reads=["Connection._send", "Connection._recv", "Connection._check_closed", "reduce_connection"],
 )
+OWN_MODULES = Patch(
+    "own modules",
+    "multiprocessing.spawn",
+    where="_patch/install.py",
+    why="tensorhop loads before a spawned child has its parent's `sys.path`. A module of the "
+    "program, such as a `resource.py`, must not then lose to the standard one that it loaded.",
+    replaces=["_fixup_main_from_name(mod_name)", "_fixup_main_from_path(main_path)"],
+)
 TICKETS = Patch(
     "tickets",
     "multiprocessing.reduction",

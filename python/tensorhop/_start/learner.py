@@ -47,7 +47,7 @@ class _Learner(Watch):
         # All that a template has too.
         self.known = dict(sys.modules)
         self._remember()
-        if own := _imports.uncover_own_modules(spared={*_BEFORE_OURS}):
+        if own := _imports.uncover_own_modules(sys.modules.keys() - _BEFORE_OURS):
             self.doubt(f"the program has a module named {min(own)}, as the standard library has")
         if reason := _start_up_doubt():
             self.doubt(reason)

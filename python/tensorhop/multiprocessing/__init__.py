@@ -8,7 +8,6 @@ Importing this changes how `multiprocessing` pickles tensors, and where `share_m
 """
 
 import contextlib
-import functools
 import importlib.util
 import multiprocessing
 import sys
@@ -24,7 +23,8 @@ from multiprocessing import (
 )
 from typing import Any
 
-from .. import _frameworks, _imports
+from .. import _imports
+from .._channels.base import prepare_to_send
 from .._torch import patches as _torch_patches
 from . import _processes, _standard
 from ._prctl import _get_thread_name as _get_thread_name
@@ -103,12 +103,6 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _load_adapter(number: int, _module: object = None) -> None:
-    # One that cannot load says why when one of its tensors is sent.
-    with contextlib.suppress(Exception):
-        _frameworks.for_number(number)
-
-
 def _load_all() -> None:
     """Later, an import could fail after `chroot` or `setuid`, or be half done at a fork."""
     _imports.load("multiprocessing.pool")
@@ -117,10 +111,7 @@ def _load_all() -> None:
     _imports.load("_start.datasets")
     with contextlib.suppress(ImportError):  # Some builds of Python have no ctypes.
         _imports.load("multiprocessing.sharedctypes")
-    for number in (_frameworks.BUFFER, _frameworks.GENERIC):
-        _load_adapter(number)
-    for name, number in (("numpy", _frameworks.NUMPY), ("torch", _frameworks.TORCH)):
-        _imports.when_imported(name, functools.partial(_load_adapter, number))
+    prepare_to_send()
 
 
 sys.meta_path.append(_standard.Finder(__name__))

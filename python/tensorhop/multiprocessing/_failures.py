@@ -5,7 +5,6 @@ as they import. So the module that is imported second takes the classes of the f
 """
 
 import functools
-import importlib
 import operator
 import sys
 from typing import Any
@@ -65,9 +64,9 @@ def _give_to(_original: object) -> None:
     SPAWN_ERRORS.apply({name: globals()[name] for name in _NAMES})
 
 
-if sys.modules.get(SPAWN_ERRORS.module) is None:
+if not _imports.is_imported(SPAWN_ERRORS.module):
     for _name in _NAMES:
         globals()[_name].__module__ = f"{__package__}.spawn"
     _imports.when_imported(SPAWN_ERRORS.module, _give_to)
-elif (_original := importlib.import_module(SPAWN_ERRORS.module)) and SPAWN_ERRORS.fits():
-    _take_from(_original)
+elif SPAWN_ERRORS.fits():
+    _take_from(sys.modules[SPAWN_ERRORS.module])

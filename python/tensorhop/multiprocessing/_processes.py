@@ -1,6 +1,7 @@
 """What a `Process` does beyond the standard one, whether it is the drop-in's or was installed."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Callable
 from multiprocessing import context, current_process, reduction
@@ -9,7 +10,7 @@ from typing import Any
 from .. import _activity, _imports, _native
 from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
-from .._pickle import spawning, tickets
+from .._pickle import pickler, spawning, tickets
 from .._torch import loaders
 from . import _executors
 
@@ -45,11 +46,7 @@ def _make_heap() -> None:
 def share_heap_with_children() -> None:
     """Have every later child share this process's heap, and send tensors as tickets."""
     tickets.install(_native.SendPolicy.DROP_IN)
-    # Now, since a pool forks on one thread while it sends on another.
-    _imports.load("_pickle.pickler")
-    _imports.load("_patch.captures")
     _include(current_process())
-    _activity.start()
     os.register_at_fork(before=_make_heap)
     os.register_at_fork(before=loaders.before_start, after_in_child=loaders.after_start)
 
@@ -99,4 +96,7 @@ def reduce(process: Any, protocol: Any) -> Any:
         return object.__reduce_ex__(process, protocol)
     vars(popen)[_IS_PICKLING] = True
     with _imports.loaded("_start.datasets").pickled_once(process, popen):
-        return tickets.reduce_for_child(process, popen)
+        load, arguments = tickets.reduce_for_child(process, popen)
+    # The child would otherwise import the drop-in with the program's modules for standard ones.
+    steps = pickler.Call(_imports.load, "multiprocessing"), pickler.Call(load, *arguments)
+    return operator.itemgetter(1), (steps,)
