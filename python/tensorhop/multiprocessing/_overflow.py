@@ -15,9 +15,9 @@ from multiprocessing.reduction import ForkingPickler
 from queue import Full
 from typing import Any
 
-from .. import _native
+from .. import _frameworks, _native
 from .._channels.queue import native_maxsize
-from .._errors import OutOfMemoryError
+from .._errors import OutOfMemoryError, TensorhopError
 from .._stats import stats
 from .._waiting import LONGEST_SLEEP, attempts
 
@@ -40,20 +40,48 @@ def backlog_bytes() -> int:
 
 
 class Parcel:
-    """Pickled, this arrives as an object that the receiver fetches from this process."""
+    """Pickled, this arrives as an object that the receiver fetches from this process.
+
+    The message has the only hold on one shared byte. So the heap shows when the message is gone,
+    as it is if its reader was killed before it could fetch anything.
+    """
 
     def __init__(self, obj: object) -> None:
         data, self.is_fetched = ForkingPickler.dumps(obj), threading.Event()
-        self.address = _sharer.register(lambda end, _: end.send_bytes(data), self.is_fetched.set)
+
+        def send(end: Any, _pid: int) -> None:
+            with contextlib.suppress(ConnectionError):
+                end.send_bytes(data)
+
+        self.address = _sharer.register(send, self.is_fetched.set)
         # Its socket would go at exit before the feeder is joined. The folder goes later anyway.
         if unlink := getattr(_sharer._listener._listener, "_unlink", None):
             unlink.cancel()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fetch, (self.address,)
+        byte, policy = (
+            _native.empty((1,), (1, 8, 1), -1, 0, _frameworks.GENERIC),
+            _native.SendPolicy.DEFAULT,
+        )
+        # A spent ticket holds nothing, and opens for as long as anybody has its tensor.
+        self.ticket = _native.send(byte, _native.Anchor(), policy)
+        _native.spend(self.ticket)
+        return _fetch, (self.address, byte)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has been fetched, or never will be."""
+        if self.is_fetched.wait(seconds):
+            return True
+        stats()  # This frees what the dead held.
+        try:
+            _native.receive(self.ticket)
+        except TensorhopError:
+            _sharer._cache.pop(self.address[1], None)
+            return True
+        return False
 
 
-def _fetch(address: object) -> Any:
+def _fetch(address: object, _byte: object) -> Any:
     with _sharer.get_connection(address) as end:
         return ForkingPickler.loads(end.recv_bytes())
 
@@ -114,7 +142,7 @@ class Feeder:
                 time.sleep(_POLL_SECONDS)
         else:
             self.queue._withdraw(1)
-        while parcel and self._is_wanted() and not parcel.is_fetched.wait(LONGEST_SLEEP):
+        while parcel and self._is_wanted() and not parcel.wait(LONGEST_SLEEP):
             pass
 
     def _finish(self) -> None:

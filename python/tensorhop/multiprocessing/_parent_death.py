@@ -10,7 +10,8 @@ short:
 - A thread that waits would have Python 3.12 and later warn whenever the child forks.
 
 Children share one pipe, to spare their parent's descriptors, and each opens it anew to get a signal
-of its own. But before Linux 5.6 one reader's end signals the others, so there none is shared.
+of its own. But that takes /proc, and before Linux 5.6 one reader's end signals the others. Without
+either, none is shared.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from .._on_drop import OnDrop
+from .._patch.standing_aside import has_proc
 
 # Each under a key of its own, since a forked child reuses the numbers that it has closed.
 _write_ends: dict[object, int] = {}
@@ -76,34 +78,37 @@ class ParentPipe:
             self._read_end, write_end = os.pipe()
             self._write_end = _WriteEnd(write_end)
         self._closing = OnDrop(self, os.close, self._read_end)
+        self._is_shared = False
 
     @classmethod
     def for_child(cls) -> "ParentPipe":
+        can_share = _CAN_SHARE and has_proc()
         with _listing:
-            for pipe in _shared:
+            for pipe in _shared if can_share else ():
                 return pipe
             pipe = cls()
-            if _CAN_SHARE:
+            if can_share:
+                pipe._is_shared = True
                 # A child may be of another user by the time that it opens the pipe.
                 os.fchmod(pipe._read_end, 0o444)
                 _shared.add(pipe)
         return pipe
 
     def __getstate__(self) -> Any:
-        return reduction.DupFd(self._read_end)
+        return reduction.DupFd(self._read_end), self._is_shared
 
-    def __setstate__(self, passed: Any) -> None:
-        self._read_end = passed.detach()
+    def __setstate__(self, state: Any) -> None:
+        self._read_end, self._is_shared = state[0].detach(), state[1]
         self._closing = OnDrop(self, os.close, self._read_end)
 
     def hold_for(self, process: object) -> None:
         """In the parent: keep it open while `process` lives. A running child's always does."""
-        OnDrop(process, id, self if _CAN_SHARE else self._write_end)
+        OnDrop(process, id, self if self._is_shared else self._write_end)
 
     def follow(self, number: int) -> None:
         """In the child: get this signal when the parent ends, or now if it has ended already."""
         global _followed
-        if _CAN_SHARE:
+        if self._is_shared and has_proc():
             _followed = os.open(f"/proc/self/fd/{self._read_end}", os.O_RDONLY | os.O_NONBLOCK)
             self._closing()
         else:

@@ -17,6 +17,7 @@ from .._channels.base import checked_maxsize
 from .._channels.queue import BaseQueue, native_maxsize
 from .._errors import OutOfMemoryError
 from .._pickle import by_value, spawning
+from .._waiting import LONGEST_SLEEP
 from . import _overflow, _standard
 from ._queue_parts import Buffer, End, Gauge, NoLock, Room, closed_error
 
@@ -228,7 +229,8 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
         finally:
             del error
         self._feed(parcel := _overflow.Parcel(obj), True, None)
-        parcel.is_fetched.wait()
+        while not parcel.wait(LONGEST_SLEEP):
+            pass
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Take the oldest message."""

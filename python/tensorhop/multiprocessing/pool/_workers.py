@@ -98,7 +98,7 @@ class Workers:
         self.workers: list[_Worker] = []
         # The failed starts of each dead worker that has not been replaced yet.
         self.vacancies: list[int] = []
-        self.always_readable = os.open(os.devnull, os.O_RDONLY)
+        self.always_readable = os.eventfd(1)
         OnDrop(self, os.close, self.always_readable)
 
     def new(self, ctx: Any, *, target: Any, args: tuple[Any, ...]) -> Any:

@@ -7,6 +7,7 @@ use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Removed};
 use crate::message::open::bytes_of;
+use crate::report::{NOT_FREED, OrReport};
 
 pub(super) fn full() -> Error {
     Error::Full("the queue is full".into())
@@ -31,6 +32,23 @@ impl Queue {
         self.has(LIMIT_IS_ADVICE)
             && (self.channel.bytes() >= self.channel.maxbytes() && self.depth() != 0
                 || self.is_promised_away())
+    }
+
+    /// Refuses a copy that would leave the heap less room than that limit. The sender can keep the
+    /// message instead, so it need not wait for memory. And however many queues have a backlog, each can
+    /// still take the small message that sends a reader to the sender.
+    #[inline]
+    pub(super) fn leave_room_in_heap(&self, bytes: u64) -> Result<()> {
+        // Adding up the heap costs more than a small message does, so it is done once for so many bytes.
+        const STEP: u64 = 16 << 10;
+        let (heap, queued) = (self.channel.heap(), self.channel.bytes());
+        let is_short = || heap.room() < bytes + self.channel.maxbytes();
+        if queued % STEP + bytes < STEP || !is_short() {
+            return Ok(());
+        }
+        heap.probe_if_due();
+        heap.free_everything((&Deadline::immediate()).into()).or_report(NOT_FREED);
+        if is_short() { Err(Error::OutOfMemory("the heap is nearly full".into())) } else { Ok(()) }
     }
 
     /// Waits until they are below it, and there is room for one more.

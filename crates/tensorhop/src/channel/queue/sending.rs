@@ -29,6 +29,9 @@ impl Queue {
     ) -> Result<()> {
         let pinning = if self.pins() { Pinning::ByReceiver } else { Pinning::No };
         let admit = |bytes, _shared| {
+            if self.has(LIMIT_IS_ADVICE) {
+                return self.leave_room_in_heap(bytes);
+            }
             turn.bytes.set(if self.has(LIKE_A_PIPE) { 1 } else { bytes });
             self.await_room(turn, deadline)
         };
@@ -36,11 +39,7 @@ impl Queue {
             snapshot: false,
             pinning,
             copies_plus: self.bytes_of_each(),
-            admit: if self.channel.maxbytes() != 0 && !self.has(LIMIT_IS_ADVICE) {
-                Some(&admit)
-            } else {
-                None
-            },
+            admit: if self.channel.maxbytes() != 0 { Some(&admit) } else { None },
         };
         let sent = self.await_room(turn, deadline).and_then(|()| {
             // SAFETY: the caller's.
