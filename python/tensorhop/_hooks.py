@@ -32,7 +32,8 @@ def builder(framework: int) -> Any:
 
 
 def usual_entries(subject: type | None) -> Any:
-    if sys.is_finalizing():
+    # Python sets this as it turns to the modules, after the finalizers of the first garbage.
+    if sys.meta_path is None:
         return []  # The modules that would tell are gone, and so are those that a pickle names.
     return _imports.loaded("_patch.own_pickling").usual_entries(subject)
 

@@ -21,6 +21,7 @@ class ByValue:
 
 class SendPolicy:
     DEFAULT: ClassVar[SendPolicy]
+    SNAPSHOT: ClassVar[SendPolicy]
     STANDARD_LIBRARY: ClassVar[SendPolicy]
     DROP_IN: ClassVar[SendPolicy]
     DROP_IN_PINNED: ClassVar[SendPolicy]
@@ -32,6 +33,8 @@ class SendPolicy:
     def shares_only_on_request(self) -> bool: ...
     @property
     def replaces_torch_reducers(self) -> bool: ...
+    @property
+    def copies_shared_tensors(self) -> bool: ...
     @property
     def by_value(self) -> ByValue: ...
 

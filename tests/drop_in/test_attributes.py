@@ -90,3 +90,34 @@ def test_the_core_queue_refuses_them_as_pickle_does():
     tensor.lock = threading.Lock()
     with pytest.raises(TypeError, match="pickle"):
         tensorhop.Queue().put(tensor)
+
+
+class Unloadable:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return int, (self.parts,)
+
+
+@pytest.mark.parametrize("route", [by_queue, by_pipe])
+def test_an_attribute_that_does_not_load_is_dropped_whatever_it_leads_to(route):
+    first, second, third = tensors = [torch.ones(1) for _ in range(3)]
+    first.fine = functools.partial(torch.add, second)
+    first.owner = second.owner = Unloadable(first, second, torch.zeros(1))
+    third.alone = Unloadable()
+    third.again, third.masks = [third.alone], [torch.zeros(1)]
+    kept = [["fine"], [], ["masks"]]
+    assert route(look, tensors) == [(torch.Tensor, [1], names) for names in kept]
+
+
+def test_an_owner_that_only_attributes_name_arrives_as_one():
+    owner, queue = Counted(), mp.Queue()
+    owner.parameters = [nn.Parameter(torch.ones(1)) for _ in range(1500)]
+    for parameter in owner.parameters:
+        parameter.load = functools.partial(print, owner)
+    queue.put(owner.parameters[:2])
+    first, second = queue.get()
+    (arrived,) = first.load.args
+    assert arrived.parameters[0] is first and arrived.parameters[1] is second
+    assert all(parameter.load.args[0] is arrived for parameter in arrived.parameters)

@@ -1,5 +1,6 @@
 """Where `tensorhop run` could differ from plain Python: hooks, tasks, backlogs and imports."""
 
+import os
 import subprocess
 import sys
 
@@ -34,6 +35,71 @@ def test_a_program_keeps_its_modules_that_have_standard_names(programs, tmp_path
         "as_standard:own_modules_have_standard_names", tmp_path, launcher=launcher
     )
     assert output == "child\n[True, True, True]\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_gets_the_program_s_modules_too(programs, tmp_path, method):
+    for name in ("resource", "numbers", "ctypes"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    source = f"""
+        import multiprocessing, ctypes, resource, numbers
+        def show():
+            print(ctypes.MINE, resource.MINE, numbers.MINE)
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                pool.apply(show)
+    """
+    assert programs.run_source(source, launcher=RUN) == "True True True\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
+@pytest.mark.parametrize("is_first_use", [False, True])
+def test_pools_work_after_chroot(programs, tmp_path, is_first_use):
+    program = "as_standard:pools_work_after_chroot", tmp_path, is_first_use
+    assert programs.run(*program, launcher=RUN) == programs.run(*program) == "[0, 1, 4]\n" * 2
+
+
+@pytest.mark.parametrize(("size", "count"), [(1 << 20, 3), (4000, 300)])
+def test_backlogs_that_together_pass_the_budget_arrive_in_any_order(programs, size, count):
+    programs.run("as_standard:many_queues_have_a_backlog", size, count, launcher=RUN)
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_a_sender_goes_on_if_the_reader_of_an_oversized_message_is_killed(programs, kind):
+    source = f"""
+        import os, tensorhop.multiprocessing as mp
+        from support import finish
+        from tensorhop.multiprocessing import _overflow
+        context = mp.get_context("fork")
+        queue = context.{kind}()
+        def die_before_fetching():
+            _overflow._sharer.get_connection = lambda _: os.kill(os.getpid(), 9)
+            queue.get()
+        (reader := context.Process(target=die_before_fetching)).start()
+        (sender := context.Process(target=lambda: [*map(queue.put, (bytes(8 << 20), 1))])).start()
+        reader.join()
+        assert reader.exitcode == -9 and queue.get() == 1
+        finish(sender)
+    """
+    programs.run_source(source, env={"TENSORHOP_BUDGET": "4MiB"})
+
+
+def test_a_reducer_holds_in_a_finalizer_at_exit(programs):
+    source = """
+        import gc, multiprocessing, numpy
+        from multiprocessing.reduction import ForkingPickler
+        ForkingPickler.register(numpy.ndarray, lambda array: (str, ("reduced",)))
+        queue = multiprocessing.SimpleQueue()
+        class Garbage:
+            def __del__(self):
+                queue.put(numpy.ones(1))
+                print(queue.get())
+        gc.collect()
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+    """
+    assert programs.run_source(source, launcher=RUN) == programs.run_source(source) == "reduced\n"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -1,6 +1,7 @@
 """Objects with pickle's out-of-band buffers."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -91,3 +92,56 @@ def test_long_bytes_arrive_as_bytes_and_leave_nothing():
     arrived = queue.get()
     assert arrived == {"a": data, data: "b", "again": data} and arrived["a"] is arrived["again"]
     assert tensorhop.stats().used_bytes < before + len(data)
+
+
+class Frame:
+    """It fills the one scratch array as it is pickled."""
+
+    def __init__(self, scratch, level, as_buffer):
+        self.scratch, self.level, self.as_buffer = scratch, level, as_buffer
+
+    def __reduce_ex__(self, protocol):
+        self.scratch[:] = self.level
+        return tuple, ([pickle.PickleBuffer(self.scratch) if self.as_buffer else self.scratch[:]],)
+
+
+def through_a_queue(obj):
+    (queue := tensorhop.Queue()).put(obj)
+    return queue.get()
+
+
+def through_a_latest(obj):
+    (latest := tensorhop.Latest()).publish(obj)
+    return latest.get()[1]
+
+
+def through_a_topic(obj):
+    with (topic := tensorhop.Topic()).subscribe() as messages:
+        topic.publish(obj)
+        return messages.get()
+
+
+SNAPSHOTS = [
+    through_a_latest,
+    through_a_topic,
+    lambda obj: tensorhop.Store().setdefault(0, obj),
+    lambda obj: tensorhop.freeze([obj])[0],
+]
+
+
+@pytest.mark.parametrize("kind", ["array", "buffer", "tensor", "shared"])
+def test_objects_that_refill_one_buffer_arrive_with_their_own_values(kind):
+    scratch = np.zeros(1 << 16, np.uint8)
+    if kind == "tensor":
+        scratch = pytest.importorskip("torch").from_numpy(scratch)
+    elif kind == "shared":
+        scratch = tensorhop.share(scratch)
+    for route in SNAPSHOTS if kind == "shared" else (through_a_queue, *SNAPSHOTS):
+        frames = route([Frame(scratch, level, kind == "buffer") for level in (1, 2, 3)])
+        assert [int(pixels[-1]) for (pixels,) in frames] == [1, 2, 3]
+
+
+def test_views_still_overlap_around_an_object_that_pickles_itself():
+    array = np.full(1 << 16, np.nan)
+    whole, _, part = through_a_queue([array, Frame(np.zeros(1), 1, False), array[1:]])
+    assert np.shares_memory(whole, part)

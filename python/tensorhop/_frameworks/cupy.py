@@ -42,3 +42,4 @@ def reader(cls: type) -> Any:
 take_apart = generic.pickle_unless_plain
 lies_in_shared_memory = generic.lies_in_shared_memory
 share = lend_or_copy
+copy_of, has_same_bits = generic.copy_array, generic.has_same_bits

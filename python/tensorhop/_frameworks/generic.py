@@ -70,6 +70,16 @@ def pickle_unless_plain(array: Any, sending: Sending) -> Any:
     return None if _native.is_plain(array) else NotImplemented
 
 
+def copy_array(array: Any, policy: _native.SendPolicy) -> Any:
+    """For NumPy and CuPy, as is the next."""
+    return array.copy("A" if policy.shares_only_on_request else "K")
+
+
+def has_same_bits(array: Any, copy: Any) -> bool:
+    bits = f"u{array.itemsize}" if array.itemsize <= 8 else array.dtype
+    return array.shape == copy.shape and bool((array.view(bits) == copy.view(bits)).all())
+
+
 def lend_or_copy(arrays: list[Any]) -> list[Any]:
     """Share CUDA arrays where they lie if their allocator allows it, and copy the others."""
     shared = [array if _native.adopt(array) else _native.lend(array) for array in arrays]

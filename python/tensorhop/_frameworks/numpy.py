@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._patch.registry import CONTEXTS
-from . import CUPY, GENERIC, NUMPY, Sending
+from . import CUPY, GENERIC, NUMPY, Sending, generic
 from .generic import dlpack_dtype
 
 NUMBER = NUMPY
@@ -80,6 +80,9 @@ def take_apart(array: Any, sending: Sending) -> Any:
 def lies_in_shared_memory(array: Any, policy: _native.SendPolicy) -> bool:
     raw = _as_plain(array)
     return raw is not None and raw.size > 0 and _native.is_shared(raw, policy)
+
+
+copy_of, has_same_bits = generic.copy_array, generic.has_same_bits
 
 
 def _adopt(array: Any) -> bool:

@@ -14,6 +14,16 @@ from .._native import ByValue
 
 NOTHING = ByValue()
 CachedFunction: type = type(functools.cache(len))
+# Their code is not the program's: it changes no global of that, and refills no buffer.
+KNOWN_LIBRARIES = {
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "scipy",
+    "tensorhop",
+    "torch",
+    *sys.stdlib_module_names,
+}
 _IS_HEAP_TYPE = 1 << 9
 
 

@@ -68,6 +68,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, type | types.FunctionType):
             return reduce(obj)
+        if isinstance(obj, type) and obj.__module__ == "__main__":
+            # The first look at them stores them in the class, which must not count as a change.
+            with contextlib.suppress(Exception):
+                _ = obj.__annotations__
         reduced = super().reducer_override(obj)
         has_state = reduced is not NotImplemented and len(reduced) > 2
         if has_state and isinstance(obj, type) and (annotations := _annotations(obj)):

@@ -58,51 +58,47 @@ def _find(name: str, file: str | None, package: str | None) -> dict[str, Any]:
     return {"__name__": name, "__file__": file, "__package__": package}
 
 
-class _Outdated(dict[str, Any]):
-    """A copy of a namespace, in which reading one of `names` raises."""
+def _checked(function: Any, reads: list[purity.Read], used: Any, creation: Any) -> tuple[Any, ...]:
+    """The reduction of a task that counts on the values of the globals that it `reads`."""
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError) as error:
+        # It brings those that it has `used` itself, for a receiver that lacks them.
+        own = function.__globals__
+        expected = [
+            (
+                _Receivers(names),
+                name,
+                purity.fingerprint(names[name]),
+                names is own and name in used,
+            )
+            for names, name in reads
+            if "__file__" in names or names is own
+        ]
+        return _create_if_current, (*creation, expected, without_frames(error))
+    return tuple(creation)
 
-    names: set[str]
-    error: Exception
 
-    def __getitem__(self, name: str) -> Any:
-        if name in self.names:
+def _create_if_current(create: Any, arguments: Any, expected: list[Any], error: Exception) -> Any:
+    """Otherwise the task raises when it is called. An executor would break if its loading did."""
+    for namespace, name, fingerprint, is_brought in expected:
+        if is_brought and not _is_own(namespace, name):
+            continue
+        if name not in namespace or (
+            purity.fingerprint(namespace[name]) != fingerprint
+            and not purity.may_assign(namespace, name)
+        ):
             add_note(
-                self.error,
+                error,
                 f"It reads the global {name!r}, which has another value in the worker. Pass that "
                 "as an argument.",
             )
-            raise self.error
-        return super().__getitem__(name)
+            return functools.partial(_raise, error)
+    return create(*arguments)
 
 
-class _Checked:
-    """Pickled, this arrives as the globals of a task that counts on the values that it `uses`."""
-
-    def __init__(self, function: Any, uses: dict[str, Any]) -> None:
-        self.receivers, self.error = _Receivers(function.__globals__), None
-        self.fingerprints = {name: purity.fingerprint(value) for name, value in uses.items()}
-        try:
-            pickle.dumps(function)
-        except (pickle.PicklingError, AttributeError) as error:
-            self.error = without_frames(error)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _check, (self.receivers, self.fingerprints, self.error)
-
-
-def _check(namespace: dict[str, Any], fingerprints: dict[str, object], error: Any) -> object:
-    names = {
-        name
-        for name, fingerprint in fingerprints.items()
-        if _is_own(namespace, name)
-        and purity.fingerprint(namespace[name]) != fingerprint
-        and not purity.may_assign(namespace, name)
-    }
-    if not (names and error):
-        return namespace
-    outdated = _Outdated(namespace)
-    outdated.names, outdated.error = names, error
-    return outdated
+def _raise(error: Exception, /, *_args: object, **_kwargs: object) -> None:
+    raise error
 
 
 def _is_own(namespace: dict[str, Any], name: str) -> bool:
@@ -137,7 +133,7 @@ def _can_travel(value: object) -> bool:
     return True
 
 
-def reduce(function: Any, cloud: Any, defined: set[str] | None, only_pure: bool) -> Any:
+def reduce(function: Any, cloud: Any, defined: set[str] | None, reads: list[purity.Read]) -> Any:
     """`defined` is for a receiver that gets `__main__` from its messages: see `notebooks.py`."""
     namespace = function.__globals__
     is_main = namespace is vars(sys.modules["__main__"])
@@ -157,10 +153,8 @@ def reduce(function: Any, cloud: Any, defined: set[str] | None, only_pure: bool)
             None,
             _filler(reduced),
         )
-    if only_pure and used and "<" in function.__code__.co_qualname:
-        checked = _Checked(function, used)
-        arguments = tuple(checked if type(it) is _Receivers else it for it in reduced[1])
-        reduced = reduced[0], arguments, *reduced[2:]
+    if reads:
+        reduced = *_checked(function, reads, used, reduced[:2]), *reduced[2:]
     # Locks and queues do pickle for a child, but must do so only once.
     if context.get_spawning_popen() is None:
         used = {name: value for name, value in used.items() if _can_travel(value)}
@@ -172,13 +166,13 @@ def _filler(reduced: tuple[Any, ...]) -> Any:
 
 
 def _fill(fill: Any, function: Any, state: tuple[Any, dict[str, Any], None]) -> None:
+    if type(function) is functools.partial:  # It only raises.
+        return
     namespace = function.__globals__
     builtins = namespace.get("__builtins__")
     fill(function, state[0])
     if builtins is not None:
         namespace["__builtins__"] = builtins
     for name, value in state[1].items():
-        if type(namespace) is _Outdated:
-            namespace.setdefault(name, value)
-        elif not _is_own(namespace, name):
+        if not _is_own(namespace, name):
             namespace[name] = _brought[id(namespace), name] = value

@@ -9,7 +9,6 @@ Globals can have objects in common, as a model and its optimizer do. Such an obj
 one that was sent first. The others refer to it by its place in the memo of that one's pickle.
 """
 
-import contextlib
 import functools
 import io
 import pickle
@@ -145,10 +144,6 @@ class _Definition(lazy.Pickler):
         if isinstance(obj, type) and not self.is_class and by_value.is_named_in_main(obj):
             self.looks_up.append(obj.__qualname__.partition(".")[0])
             return _look_up, (obj.__qualname__,)
-        if isinstance(obj, type) and obj.__module__ == "__main__":
-            # The first look at them stores them in the class, which must not count as a change.
-            with contextlib.suppress(Exception):
-                _ = obj.__annotations__
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
             # Pickling an instance adds this, which is no change to the class.

@@ -32,8 +32,6 @@ _PICKLERS_OWN = vars(ForkingPickler)
 _FUNCTIONS = types.FunctionType, by_value.CachedFunction
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
-# Their pickling writes to no buffer that another object has handed over.
-_HARMLESS = {"numpy", "pandas", "pyarrow", "scipy", "tensorhop", "torch", *sys.stdlib_module_names}
 
 # The classes that have travelled by value, and whether each was defined in this process. Any
 # message may carry one, so that a worker can return what it was sent.
@@ -41,7 +39,7 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 
 
 def _is_harmless(code: object) -> bool:
-    return str(getattr(code, "__module__", None)).partition(".")[0] in _HARMLESS
+    return str(getattr(code, "__module__", None)).partition(".")[0] in by_value.KNOWN_LIBRARIES
 
 
 @functools.lru_cache(4096)
@@ -88,13 +86,16 @@ class Output(_frameworks.Sending, list[Any]):
 
     def dump(self, obj: object, wanted: ByValue) -> None:
         pickler = _Pickler(self, 5, True, self.is_in_band)
-        pickler.output = self
+        pickler.output, self.root = self, obj
         if wanted:
             pickler.wanted, pickler.inspect_level = wanted, InspectLevel.CODE
+            pickler.unchecked = []
         if "reducer_override" in _PICKLERS_OWN:
             pickler.own_override = ForkingPickler(io.BytesIO()).reducer_override
             pickler.inspect_level = InspectLevel.EVERYTHING
         pickler.dump(obj)
+        if pickler.unnamed:
+            purity.check(pickler.unnamed, pickler.unchecked)
 
 
 class _Pickler(pickle.Pickler):
@@ -106,6 +107,10 @@ class _Pickler(pickle.Pickler):
     defined: set[str] | None = None
     # The one that the program has set on `ForkingPickler`.
     own_override: Any = None
+    # For `only_pure`: what the standard pickler would have failed on, and the code that has come
+    # along. A program that then runs the task itself runs that too.
+    unnamed: Any = None
+    unchecked: list[Any]
 
     # It calls `reduce`, but not for what is sure to be ordinary.
     reducer_override: Any = _native.ReducerFilter(
@@ -126,7 +131,7 @@ class _Pickler(pickle.Pickler):
                 return reduced
         if reducer := _REDUCERS.get(cls):
             if self.wanted.only_pure and cls in (functools.partial, types.MethodType):
-                purity.check(obj)
+                self.unchecked.append(obj)
             return reducer(obj)
         if cls in _FUNCTIONS or issubclass(cls, type):
             return self._reduce_code(obj)
@@ -165,6 +170,8 @@ class _Pickler(pickle.Pickler):
         has_travelled = _is_original and isinstance(obj, type) and obj in _is_original
         if has_travelled or ((self.wanted.unnamed or self.cloud) and by_value.is_unnamed(obj)):
             return self._reduce_by_value(obj)
+        if self.wanted.only_pure:
+            self.unchecked.append(obj)
         # Code refers to types, such as that of a cell, which are not found under their names.
         if self.cloud and by_value.is_built_in_type(obj):
             return self.cloud.reducer_override(obj)
@@ -173,15 +180,16 @@ class _Pickler(pickle.Pickler):
     def _reduce_by_value(self, obj: Any) -> Any:
         if type(obj) is by_value.CachedFunction:
             return by_value.reduce_cached(obj)
-        if self.wanted.only_pure:
-            purity.check(obj)
+        reads = []
+        if self.wanted.only_pure and purity.is_refused_by_pickle(obj):
+            reads, self.unnamed, self.unchecked = purity.check(obj, self.unchecked), obj, []
         self.cloud = self.cloud or _imports.load("_pickle.notebooks").lend_reducers()
         self.inspect_level = InspectLevel.EVERYTHING
         if not isinstance(obj, type):
             if self.wanted.interactive and self.defined is None:
                 self.defined = set()
             namespaces = _imports.load("_pickle.namespaces")
-            return namespaces.reduce(obj, self.cloud, self.defined, self.wanted.only_pure)
+            return namespaces.reduce(obj, self.cloud, self.defined, reads)
         reduced = self.cloud.reducer_override(obj)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
@@ -226,25 +234,36 @@ class _MessageOutput(Output):
 
     tensors: list[Any]
     least_buffer: int
-    settled_tensors = 0
+    # What each tensor was when `settle` first saw it. None for one that needs no copy.
+    copies: list[Any]
 
     def reduce_tensor(self, adapter: _frameworks.Adapter, obj: Any) -> Any:
         return _frameworks.reduce(adapter, obj, self, self.leave_out)
 
     def settle(self) -> None:
         super().settle()
-        start, self.settled_tensors = self.settled_tensors, len(self.tensors)
-        # tensorhop's own API keeps the overlaps among a message's arrays, which copies would lose.
-        if self.policy.shares_only_on_request:
-            self.tensors[start:] = map(self._settled, self.tensors[start:])
+        self.copies += map(self._copy, self.tensors[len(self.copies) :])
 
-    def _settled(self, tensor: Any) -> Any:
+    def _copy(self, tensor: Any) -> Any:
+        policy, adapter = self.policy, _frameworks.for_object(tensor)
         if type(tensor) is _native.View and type(flat := tensor.owner) is memoryview:
-            if not _native.is_shared_buffer(flat, self.policy):
+            if policy.copies_shared_tensors or not _native.is_shared_buffer(flat, policy):
                 return _native.View.of_bytes((bytes if flat.readonly else bytearray)(flat))
-        elif _frameworks.for_object(tensor).NUMBER == _frameworks.NUMPY:  # type: ignore[union-attr]
-            return tensor if _native.is_shared(tensor, self.policy) else tensor.copy("A")
-        return tensor
+        elif hasattr(adapter, "copy_of") and (
+            policy.copies_shared_tensors or not _native.is_shared(tensor, policy)
+        ):
+            return adapter.copy_of(tensor, policy)  # type: ignore[union-attr]
+        return None
+
+    def dump(self, obj: object, wanted: ByValue) -> None:
+        self.tensors, self.copies = [], []
+        super().dump(obj, wanted)
+        for index, copy in enumerate(self.copies):
+            # tensorhop's own API keeps the overlaps among a message's tensors, which copies lose.
+            if copy is not None and (
+                self.policy.shares_only_on_request or not _are_equal(self.tensors[index], copy)
+            ):
+                self.tensors[index] = copy
 
     def leave_out(self, tensor: Any) -> Any:
         self.tensors.append(tensor)
@@ -271,6 +290,13 @@ class _HostOutput(_MessageOutput):
         return NotImplemented if is_on_device else super().leave_out(tensor)
 
 
+def _are_equal(tensor: Any, copy: Any) -> bool:
+    if type(copy) is _native.View:
+        # Only a `bytearray` compares with any buffer as fast as memory can be read.
+        return bool(copy.owner.obj == tensor.owner) if type(copy.owner.obj) is bytearray else False
+    return bool(_frameworks.for_object(tensor).has_same_bits(tensor, copy))  # type: ignore[union-attr]
+
+
 def _fill(tensor: Any) -> Any:
     return tensor
 
@@ -295,7 +321,7 @@ def dumps(
     if policy.replaces_torch_reducers and not (_is_usual(None) and _is_usual(object)):
         return pickle.dumps(Call(_load_standard, bytes(_queues_pickler().dumps(obj)))), []
     output = (_HostOutput if from_device else _MessageOutput)(policy)
-    output.tensors, output.least_buffer = [], least_buffer
+    output.least_buffer = least_buffer
     output.dump(obj, policy.by_value)
     if len(output) == 1:
         return output[0], output.tensors

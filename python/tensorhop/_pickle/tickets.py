@@ -122,6 +122,7 @@ def _with_tickets(dump: Any) -> Any:
     def dump_with_tickets(standard: Any, obj: object) -> Any:
         attributes, own = vars(standard), getattr(standard, "reducer_override", None)
         had_own, output = "reducer_override" in attributes, TicketOutput()
+        output.root = obj
 
         def override(obj: object) -> Any:
             if own and (reduced := own(obj)) is not NotImplemented:

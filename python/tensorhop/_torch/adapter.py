@@ -13,7 +13,7 @@ from .. import _native
 from .._frameworks import TORCH, Sending
 from .._frameworks.generic import CUDA_DEVICE_TYPES
 from . import collecting, moving, other_devices, peers, private, record_stream
-from .attributes import Attributes, arrived
+from .attributes import Attributes, set_state
 from .moving import Move
 
 NUMBER = TORCH
@@ -117,6 +117,15 @@ def lies_in_shared_memory(obj: Any, policy: _native.SendPolicy) -> bool:
     return bool(storages) and all(map(is_shared, storages))
 
 
+def copy_of(tensor: torch.Tensor, policy: _native.SendPolicy) -> torch.Tensor | None:
+    return None if policy.shares_torch_tensors else tensor.clone()
+
+
+def has_same_bits(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    carrier = CARRIERS[copy.itemsize]
+    return tensor.dtype == copy.dtype and torch.equal(tensor.view(carrier), copy.view(carrier))
+
+
 def take_apart(obj: Any, sending: Sending) -> Any:
     policy, is_storage = sending.policy, isinstance(obj, torch.UntypedStorage)
     is_plain = not is_storage and _native.is_plain(obj)
@@ -164,7 +173,7 @@ def take_apart(obj: Any, sending: Sending) -> Any:
             state or None,
             None,
             None,
-            _set_state,
+            set_state,
         )
     return _take_bare_apart(bare)
 
@@ -221,10 +230,6 @@ def _restore_class(
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
     return private.make_subclass(cls, tensor, requires_grad)
-
-
-def _set_state(tensor: torch.Tensor, state: Any) -> None:
-    private.set_state(tensor, arrived(state))
 
 
 def _storage_of(whole: torch.Tensor) -> Any:

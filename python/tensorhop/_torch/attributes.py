@@ -4,10 +4,15 @@ Those drop the attributes of a `Tensor` or a `Parameter`, so libraries hang weak
 closures there, and their programs work. tensorhop sends attributes, and so must leave those behind.
 And one that pickles may not load, as when its class is defined only in the sender. So one that
 names any code goes in a pickle of its own, and is dropped on arrival if need be.
+
+If it also leads to a tensor, only the message can carry that. Such attributes often have much in
+common, as the bound methods of a model's layers do, so their pickles form a series with one memo.
 """
 
 import contextlib
 import functools
+import gc
+import io
 import pickle
 import types
 from multiprocessing.connection import Connection
@@ -16,7 +21,9 @@ from typing import Any
 
 import torch
 
+from .. import _native
 from .._frameworks import Sending, for_object
+from . import private
 
 _REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 # Their reducers only name what they hold. The others duplicate a descriptor or share memory.
@@ -25,7 +32,14 @@ _HOLDERS = (types.MethodType, functools.partial)
 _PROTOCOL = 4
 # Pickle recurses, so in a chain of tensors that name each other it would run out of stack.
 _LONGEST_CHAIN = 16
-_PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, set)
+_CODE = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
+
+
+def _needs_the_message(obj: object) -> bool:
+    """Whether only the message's own pickler can send it."""
+    if type(obj) in _REDUCERS:
+        return type(obj) not in _HOLDERS
+    return for_object(obj) is not None and not _has_objects(obj)
 
 
 class _Nowhere:
@@ -39,13 +53,8 @@ class _Trial(pickle.Pickler):
     def __init__(self) -> None:
         super().__init__(_Nowhere(), _PROTOCOL)
         self.tensors: list[torch.Tensor] = []
-        # How often it has met code, and anything that only the message's own pickler can send.
-        self.named = self.skipped = 0
 
     def reducer_override(self, obj: Any) -> Any:
-        self.named += 1
-        if type(obj) not in _HOLDERS and (type(obj) in _REDUCERS or for_object(obj)):
-            self.skipped += 1
         if type(obj) in (torch.Tensor, torch.nn.Parameter):
             if obj.requires_grad and not obj.is_leaf:
                 raise pickle.PicklingError("autograd does not cross processes")
@@ -57,9 +66,7 @@ class _Trial(pickle.Pickler):
             return _REDUCERS[type(obj)](obj)
         if isinstance(obj, Connection):
             obj.fileno()  # This raises for one that is closed.
-        if type(obj) in _REDUCERS or (for_object(obj) and not _has_objects(obj)):
-            return tuple, ()
-        return NotImplemented
+        return (tuple, ()) if _needs_the_message(obj) else NotImplemented
 
 
 def _has_objects(array: Any) -> bool:
@@ -70,23 +77,24 @@ class _Lost:
     pass
 
 
-class _Apart:
-    """Pickled, this arrives as its value, or as `_Lost`."""
+class _Apart(pickle.Pickler):
+    """Pickled, this arrives as its value, or as `_Lost`. It raises for one that needs a series."""
 
     def __init__(self, value: object) -> None:
-        self.data = pickle.dumps(value, _PROTOCOL)
+        self.file, self.names_code, self.needs_the_message = io.BytesIO(), False, False
+        super().__init__(self.file, _PROTOCOL)
+        self.dump(value)
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_skipped = _needs_the_message(obj)
+        self.needs_the_message |= is_skipped
+        self.names_code |= not is_skipped and obj is not tuple
+        if self.names_code and self.needs_the_message:
+            raise pickle.PicklingError
+        return (tuple, ()) if is_skipped else NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (self.data,)
-
-
-def _apart(value: object) -> object:
-    """The value itself if it leads to a tensor or the like, which only the message can carry."""
-    trial = _Trial()
-    trial.dump(value)
-    with contextlib.suppress(Exception):
-        return value if trial.skipped else _Apart(value)
-    return value
+        return _load, (self.file.getvalue(),)
 
 
 def _load(data: bytes) -> Any:
@@ -95,18 +103,103 @@ def _load(data: bytes) -> Any:
     return _Lost
 
 
-def arrived(state: Any) -> Any:
-    """A tensor's state, without the attributes that could not be loaded."""
+def _referents(obj: object) -> list[Any]:
+    return [] if isinstance(obj, _CODE) or _needs_the_message(obj) else gc.get_referents(obj)
+
+
+class _Series(pickle.Pickler):
+    """It leaves out tensors, and what the message has anyway. It arrives as a `_Loader`."""
+
+    def __init__(self, root: object) -> None:
+        self.file, self.count = io.BytesIO(), 0
+        super().__init__(self.file, _PROTOCOL)
+        self.in_message = _native.Graph(root, _referents).apart_from([])
+        self.left_out: dict[int, object] = {}
+
+    def persistent_id(self, obj: object) -> int | None:
+        if (id(obj) in self.in_message and not isinstance(obj, _CODE)) or _needs_the_message(obj):
+            self.left_out[id(obj)] = obj
+            return id(obj)
+        return None
+
+    def add(self, value: object) -> "_Part":
+        self.left_out = {}
+        self.file.truncate(self.file.seek(0))
+        self.dump(value)
+        self.count += 1
+        return _Part((self, self.count, self.file.getvalue(), self.left_out))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loader, ()
+
+
+class _Part:
+    """One pickle of a series. The tensors in it may have later ones, which arrive before it."""
+
+    def __init__(self, state: object = None) -> None:
+        self.state = state
+        # In the receiver: its value once that is loaded, and the attributes that wait for that.
+        self.loaded: list[object] = []
+        self.waiting: list[tuple[torch.Tensor, str]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Part, (), self.state
+
+    def __setstate__(self, state: Any) -> None:
+        loader, *fields = state
+        loader.take(self, *fields)
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self) -> None:
+        self.file, self.next, self.has_failed = io.BytesIO(), 1, False
+        super().__init__(self.file)
+        self.early: dict[int, tuple[_Part, bytes]] = {}
+        self.left_out: dict[int, object] = {}
+
+    def persistent_load(self, key: int) -> object:
+        return self.left_out[key]
+
+    def take(self, part: _Part, number: int, data: bytes, left_out: dict[int, object]) -> None:
+        self.early[number] = part, data
+        self.left_out |= left_out
+        while self.next in self.early:
+            part, data = self.early.pop(self.next)
+            self.next += 1
+            part.loaded.append(self._load(data))
+            for tensor, name in part.waiting:
+                set_state(tensor, {name: part})
+
+    def _load(self, data: bytes) -> object:
+        # After a failure, the memo lacks some objects and has half of others.
+        if not self.has_failed:
+            self.file.__init__(data)  # type: ignore[misc]
+            try:
+                return self.load()
+            except Exception:  # noqa: BLE001 - an object's own unpickling may raise anything
+                self.has_failed = True
+        return _Lost
+
+
+def set_state(tensor: torch.Tensor, state: Any) -> None:
+    """Give an arriving tensor its attributes, but for those that could not be loaded."""
     if type(state) is not dict:
-        return state
-    return {name: value for name, value in state.items() if value is not _Lost}
+        return private.set_state(tensor, state)  # type: ignore[no-any-return]
+    arrived = {}
+    for name, value in state.items():
+        if type(value) is _Part and not value.loaded:
+            value.waiting.append((tensor, name))
+        elif (value := value.loaded[0] if type(value) is _Part else value) is not _Lost:
+            arrived[name] = value
+    private.set_state(tensor, arrived)
 
 
 class Attributes:
     """Decides for a whole message, so that a model which all its parameters name is tried once."""
 
-    def __init__(self) -> None:
-        self.trial = _Trial()
+    def __init__(self, root: object) -> None:
+        self.trial, self.root = _Trial(), root
+        self.series: _Series | None = None
         # By id: through how many tensors' attributes a tensor was reached.
         self.depths: dict[int, int] = {}
         # By id: each value that has been tried, and what goes in its place.
@@ -115,7 +208,7 @@ class Attributes:
     @classmethod
     def of(cls, sending: Sending) -> "Attributes":
         if "attributes" not in sending.notes:
-            sending.notes["attributes"] = cls()
+            sending.notes["attributes"] = cls(sending.root)
         attributes: Attributes = sending.notes["attributes"]
         return attributes
 
@@ -128,15 +221,24 @@ class Attributes:
             return False
         return True
 
+    def _try(self, value: object) -> object:
+        known = len(self.trial.tensors)
+        if not self.pickles(value):
+            return _Lost
+        # An instance that leads to a tensor needs a series, which spares pickling it once more.
+        is_instance = type(value) not in (list, tuple, dict) and not _needs_the_message(value)
+        if not (is_instance and len(self.trial.tensors) > known):
+            with contextlib.suppress(Exception):
+                return apart if (apart := _Apart(value)).names_code else value
+        self.series = self.series or _Series(self.root)
+        with contextlib.suppress(Exception):
+            return value if id(value) in self.series.in_message else self.series.add(value)
+        self.series = None
+        return value
+
     def _sent_as(self, value: object) -> object:
         if id(value) not in self.sent_as:
-            named, skipped = self.trial.named, self.trial.skipped
-            sent = value if self.pickles(value) else _Lost
-            # The trial passes over what it has met before, so `_apart` looks again.
-            is_plain = type(value) in _PLAIN and self.trial.named == named
-            if sent is value and not is_plain and self.trial.skipped == skipped:
-                sent = _apart(value)
-            self.sent_as[id(value)] = value, sent
+            self.sent_as[id(value)] = value, self._try(value)
         return self.sent_as[id(value)][1]
 
     def sendable(self, tensor: torch.Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +246,6 @@ class Attributes:
         if depth >= _LONGEST_CHAIN:
             return {}
         tried = {name: self._sent_as(value) for name, value in list(state.items())}
-        kept: dict[str, Any] = arrived(tried)
         while self.trial.tensors:
             self.depths.setdefault(id(self.trial.tensors.pop()), depth + 1)
-        return kept
+        return {name: sent for name, sent in tried.items() if sent is not _Lost}

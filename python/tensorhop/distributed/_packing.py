@@ -113,7 +113,7 @@ def pack(
     obj: object, allocate: Callable[[Buffer], torch.Tensor]
 ) -> tuple[list[Buffer], list[torch.Tensor]]:
     """Copy `obj` into buffers from `allocate`. Other frameworks' arrays go into the pickle."""
-    data, tensors = pickler.dumps(obj, _native.SendPolicy.DEFAULT)
+    data, tensors = pickler.dumps(obj, _native.SendPolicy.SNAPSHOT)
     plain_bytes = {index for index, tensor in enumerate(tensors) if is_buffer(tensor)}
     for index in plain_bytes:
         tensors[index] = np.frombuffer(tensors[index].owner, np.uint8)

@@ -3,11 +3,67 @@
 import functools
 import os
 import pickle
+import random
 import sys
 import threading
 import time
+import types
 
-HISTORY = []
+HISTORY, COUNT, TOOLS = [], 0, types.ModuleType("tools")
+TOOLS.seen, TOOLS.count = [], 0
+
+
+def _record(x, *_others):
+    HISTORY.append(x)
+
+
+def _record_twice(x):
+    return _record(x), _record(x)
+
+
+def _count(x):
+    global COUNT
+    COUNT += 1
+
+
+def _remember(x, seen=[]):  # noqa: B006
+    seen.append(x)
+
+
+def _import_and_record(x):
+    from install.programs import as_standard
+
+    as_standard.HISTORY.append(x)
+
+
+@functools.cache
+def _record_once(x):
+    _record(x)
+
+
+class _Widget:
+    made = 0
+
+    def __init__(self, x):
+        type(self).made += 1
+
+
+class _Log:
+    @classmethod
+    def note(cls, x):
+        cls.last = x
+
+
+def _count_in_tools(x):
+    TOOLS.count += 1
+
+
+def _tasks_that_call_named_code():
+    for named in (_record, _record_twice, _count, _remember, _import_and_record, _record_once):
+        yield lambda x, named=named: named(x)
+    yield from (lambda x: _Widget(x), lambda x: _Log.note(x), lambda x: _count_in_tools(x))
+    yield from (lambda x: TOOLS.seen.append(x), lambda x: random.random())
+    yield functools.partial(_record, lambda: None)
 
 
 def _tasks():
@@ -45,6 +101,7 @@ def _tasks():
     yield lambda x, into=seen: into.append(x)
     yield lambda x: HISTORY.append(x)
     yield from (counting, recorder, recorder.record)
+    yield from _tasks_that_call_named_code()
 
 
 def tasks_with_side_effects_raise():
@@ -268,3 +325,45 @@ def a_pool_that_lasts_until_the_end():
 
     with multiprocessing.Pool(1) as sys.pool:
         print(sys.pool.apply(abs, (-1,)))
+
+
+def many_queues_have_a_backlog(size, count):
+    import multiprocessing
+
+    os.environ["TENSORHOP_BUDGET"], data = "16MiB", bytes(size)
+    queues = [multiprocessing.Queue() for _ in range(20)]
+    for queue in queues:
+        for number in range(count):
+            queue.put((number, data))
+    for queue in reversed(queues):
+        assert [queue.get() for _ in range(count)] == [(number, data) for number in range(count)]
+
+
+def _square(x):
+    return x * x
+
+
+def _square_in_pools(context, pool):
+    print(pool.map(_square, range(3), 1))
+    with context.Pool(2) as later:
+        print(later.map(_square, range(3)))
+
+
+def pools_work_after_chroot(folder, is_first_use):
+    import encodings.ascii  # noqa: F401
+    import multiprocessing.pool
+    import multiprocessing.popen_fork
+    import multiprocessing.queues
+    import multiprocessing.synchronize
+
+    context = multiprocessing.get_context("fork")
+    os.makedirs(f"{folder}/dev/shm", exist_ok=True)
+    if is_first_use:
+        if "tensorhop" in sys.modules:
+            import tensorhop.multiprocessing  # noqa: F401
+        os.chroot(folder)
+    with context.Pool(2, maxtasksperchild=1) as pool:
+        if not is_first_use:
+            pool.map(_square, range(2), 1)
+            os.chroot(folder)
+        _square_in_pools(context, pool)

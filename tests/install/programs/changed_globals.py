@@ -1,5 +1,8 @@
 """A program that runs a task itself if it cannot be pickled never gets an outdated global."""
 
+import dataclasses
+import json
+import math
 import multiprocessing
 import pickle
 import sys
@@ -13,15 +16,34 @@ def configure():
     OFFSET = 10
 
 
+def shifted(x):
+    return x + OFFSET
+
+
+def scaled(x):
+    return x * SCALE
+
+
+@dataclasses.dataclass
+class Point:
+    x: int = 0
+    limit = 1
+
+    def norm(self):
+        return math.sqrt(self.x) + len(json.dumps([]))
+
+
 if __name__ == "__main__":
     context = multiprocessing.get_context(sys.argv[1])
     with context.Pool(1, configure) as pool, ProcessPoolExecutor(1, context, configure) as executor:
         for run in (pool.map, executor.map):
             assert list(run(lambda x: x + OFFSET + len(SHAPE), [1])) == [13]
-        SCALE = 2
+            assert list(run(lambda x: shifted(x) + scaled(x) + Point(x).norm(), [4])) == [22]
+        SCALE = Point.limit = 2
         for run in (pool.map, executor.map):
-            try:
-                print(list(run(lambda x: x * SCALE, [1])))
-            except pickle.PicklingError as error:
-                assert "'SCALE'" in "".join(error.__notes__)
+            for task in (lambda x: x * SCALE, lambda x: scaled(x), lambda x: Point.limit):
+                try:
+                    print(list(run(task, [1])))
+                except pickle.PicklingError as error:
+                    assert "another value in the worker" in "".join(error.__notes__)
     print("done")

@@ -27,7 +27,7 @@ impl ByValue {
     }
 }
 
-/// The rules of one kind of transport. Each is one of the four constants, but for `by_value`.
+/// The rules of one kind of transport. Each is one of the constants, but for `by_value`.
 #[pyclass(frozen, from_py_object, get_all, module = "tensorhop._native")]
 #[derive(Clone, Copy)]
 pub struct SendPolicy {
@@ -40,6 +40,8 @@ pub struct SendPolicy {
     pub shares_only_on_request: bool,
     /// PyTorch's reducers would have had the message, so whatever they accept must pass.
     pub replaces_torch_reducers: bool,
+    /// The channel copies even what lies in shared memory.
+    pub copies_shared_tensors: bool,
     pub by_value: ByValue,
 }
 
@@ -52,8 +54,13 @@ impl SendPolicy {
         pins_moved_tensors: false,
         shares_only_on_request: false,
         replaces_torch_reducers: false,
+        copies_shared_tensors: false,
         by_value: ByValue::new(false, false, false),
     };
+
+    /// The same API's channels with many readers.
+    #[classattr]
+    pub const SNAPSHOT: Self = Self { copies_shared_tensors: true, ..Self::DEFAULT };
 
     /// The standard library's pipes and queues, in a program that has not imported the drop-in.
     #[classattr]

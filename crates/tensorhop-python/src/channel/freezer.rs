@@ -30,9 +30,9 @@ impl Freezer {
     fn push(&mut self, key: Option<&StoredKey<'_>>, item: &Bound<'_, PyAny>) -> PyResult<()> {
         let (call, freezer) = (Call::new(item.py()), self.inner.as_mut().ok_or_else(ended)?);
         loop {
-            let mut encoded = Encoded::new(&call, item, SendPolicy::DEFAULT)?;
+            let mut encoded = Encoded::new(&call, item, SendPolicy::SNAPSHOT)?;
             if encoded.views.iter().any(|view| view.device != Device::Cpu) {
-                encoded = Encoded::pickled(&call, item, SendPolicy::DEFAULT, "dumps_from_device")?;
+                encoded = Encoded::pickled(&call, item, SendPolicy::SNAPSHOT, "dumps_from_device")?;
             }
             let Encoded { views, owners, body, torch, .. } = &encoded;
             let guard = Guard::new(&call, views, owners, torch.exchange);

@@ -42,7 +42,7 @@ impl Latest {
         let (call, inner) = (Call::new(this.py()), Channel::opened(this.as_super())?);
         let call = call.metered(Channel::sends(this.as_super())?);
         // SAFETY: see `send`.
-        send(&call, obj, SendPolicy::DEFAULT, |draft, deadline| unsafe {
+        send(&call, obj, SendPolicy::SNAPSHOT, |draft, deadline| unsafe {
             kind!(inner, Latest).publish(draft, deadline)
         })
     }

@@ -80,7 +80,7 @@ impl Store {
     ) -> PyResult<Stored> {
         let inner = Channel::opened(this.as_super())?;
         // SAFETY: see `send`.
-        send(&Call::new(this.py()), &value, SendPolicy::DEFAULT, |draft, deadline| unsafe {
+        send(&Call::new(this.py()), &value, SendPolicy::SNAPSHOT, |draft, deadline| unsafe {
             kind!(inner, Store).put_if_absent(&key.bytes, draft, deadline)
         })
     }
@@ -161,7 +161,7 @@ impl Store {
     ) -> PyResult<()> {
         let (key, inner) = (Key::of(key)?, Channel::opened(this.as_super())?);
         // SAFETY: see `send`.
-        send(&Call::new(this.py()), value, SendPolicy::DEFAULT, |draft, deadline| unsafe {
+        send(&Call::new(this.py()), value, SendPolicy::SNAPSHOT, |draft, deadline| unsafe {
             kind!(inner, Store).put(&key.bytes, draft, deadline)
         })
     }

@@ -26,7 +26,7 @@ fn publish(
     call.timeout =
         call.run(|deadline| topic.await_room(turn, deadline).map(|()| deadline.remaining()))?;
     // SAFETY: see `send`.
-    send(call, obj, SendPolicy::DEFAULT, |draft, deadline| unsafe {
+    send(call, obj, SendPolicy::SNAPSHOT, |draft, deadline| unsafe {
         topic.publish(draft, turn, deadline)
     })
 }
