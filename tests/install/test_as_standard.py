@@ -199,3 +199,14 @@ def test_a_backlog_that_nobody_can_read_does_not_hang_the_exit(programs):
             queue.put(bytes(1 << 20))
     """
     programs.run_source(source, env={"TENSORHOP_BUDGET": "8MiB"})
+
+
+def test_a_lambda_that_only_computes_is_a_task(programs):
+    source = """
+        import math, multiprocessing, numpy as np
+        def total(x):
+            return np.sum(np.ones(x, np.float32)) + np.zeros(3).mean() + math.floor(np.pi)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(*pool.map(lambda x: total(x), [2]))
+    """
+    assert programs.run_source(source, launcher=RUN) == "5.0\n"

@@ -72,7 +72,7 @@ def _uses(code: types.CodeType) -> _Uses:
     for before, step in itertools.pairwise(steps):
         if step.opname in ("STORE_ATTR", "DELETE_ATTR"):
             # One instruction may load two variables.
-            owner = before.argval[-1] if "FAST_LOAD" in before.opname else before.argval
+            owner = before.argval[-1] if before.opname.count("FAST") == 2 else before.argval
             sets |= set() if owner == "self" else {step.argval}
             writes |= owner == "cls" or is_outer(before)
         elif step.opname in ("STORE_DEREF", "DELETE_DEREF", "STORE_GLOBAL", "DELETE_GLOBAL"):
@@ -146,8 +146,9 @@ class _Reach:
             raise _Mutable
         bases = [it for it in cls.__mro__ if not _is_trusted(it.__module__)]
         self.holders += bases
-        # A library may call any method.
-        members = (it for base in bases for it in vars(base).values())
+        # A library may call any method. The function that gives the annotations is none.
+        named = (pair for base in bases for pair in vars(base).items())
+        members = (it for name, it in named if not name.startswith("__annotate"))
         return [it for it in members if type(it) is types.FunctionType or type(it) in _WRAPPERS]
 
     def _parts_of_function(self, function: Any) -> list[Any]:
@@ -178,7 +179,7 @@ class _Reach:
         owner = getattr(obj, "__self__", None)
         # A library's decorator calls the program's function.
         parts = [getattr(obj, "__wrapped__", None), None if inspect.ismodule(owner) else owner]
-        is_closure = type(obj) is types.FunctionType and by_value.is_unnamed(obj)
+        is_closure = type(obj) is types.FunctionType and "<" in obj.__code__.co_qualname
         return parts + _captured(obj) if is_closure and "__wrapped__" not in vars(obj) else parts
 
 
