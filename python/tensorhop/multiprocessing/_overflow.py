@@ -10,12 +10,12 @@ import contextlib
 import os
 import threading
 import time
-from multiprocessing import resource_sharer, util
+from multiprocessing import connection, current_process, resource_sharer, util
 from multiprocessing.reduction import ForkingPickler
 from queue import Full
 from typing import Any
 
-from .. import _frameworks, _native
+from .. import _frameworks, _imports, _native
 from .._channels.queue import native_maxsize
 from .._errors import OutOfMemoryError, TensorhopError
 from .._stats import stats
@@ -31,7 +31,19 @@ _LAST_READER_SECONDS = 1.0
 _FEEDER_SECONDS = 2.0
 _POLL_SECONDS = 0.005
 
-_sharer: Any = resource_sharer._ResourceSharer()  # type: ignore[attr-defined]
+
+class _Sharer(resource_sharer._ResourceSharer):  # type: ignore[name-defined, misc]
+    def _start(self) -> None:
+        """With no file. That takes a lock of `tempfile`, which a fork on another thread would
+        leave taken, and the file would go at exit before the feeder is joined."""
+        _imports.import_safely("hmac")
+        self._address = f"\0tensorhop-parcels/{os.urandom(16).hex()}"
+        key = current_process().authkey
+        self._listener = connection.Listener(self._address, backlog=128, authkey=key)
+        threading.Thread(target=self._serve, daemon=True).start()
+
+
+_sharer = _Sharer()
 
 
 def backlog_bytes() -> int:
@@ -54,9 +66,6 @@ class Parcel:
                 end.send_bytes(data)
 
         self.address = _sharer.register(send, self.is_fetched.set)
-        # Its socket would go at exit before the feeder is joined. The folder goes later anyway.
-        if unlink := getattr(_sharer._listener._listener, "_unlink", None):
-            unlink.cancel()
 
     def __reduce__(self) -> tuple[Any, ...]:
         byte, policy = (
