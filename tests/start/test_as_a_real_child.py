@@ -205,9 +205,10 @@ def test_no_audit_hook_runs_python_once_it_has_its_libraries(script):
     import numpy
 
     def hooks_that_run():
-        from tensorhop._start import watch
-        return watch._audit_hook().func.__module__
+        calls = []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        sys.audit("an.event")
+        sys.setprofile(None)
+        return len(calls)
     """
-    script(
-        "assert [ask(hooks_that_run) for _ in 'ab'] == [(0, '_operator'), (1, '_operator')]", top
-    )
+    script("assert [ask(hooks_that_run) for _ in 'ab'] == [(0, 0), (1, 0)]", top)

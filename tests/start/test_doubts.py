@@ -44,6 +44,7 @@ def test_an_effect_before_a_doubt_happens_once(script, effect):
     ("change", "reason"),
     [
         ("time.monotonic = time.time", "the module time"),
+        ("import pathlib; pathlib.PurePath.suffix = 'x'", "the module pathlib"),
         ("import logging; logging.basicConfig()", "logging"),
         ("import random; random.seed(0)", "calls seed"),
         ("sys.modules['runpy'] = type(sys)('stub')", "sys.modules['runpy']"),

@@ -41,6 +41,7 @@ mod _native {
             is_shared_range, lend, pinned_twin, plan_copy, private_views,
         },
         codec::usual::{forget_usual_entries, pickles_as_usual},
+        runtime::audit::set_audit_hook,
         runtime::call::install,
         runtime::logging::reports,
         runtime::meter::{Meter, start_metering},

@@ -14,9 +14,9 @@ from collections.abc import Container, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from .. import _native
 from .._patch.registry import DRAWS
 from . import libraries
-from .watch import audit
 
 
 def _culprit(frame: FrameType | None) -> str | None:
@@ -68,12 +68,12 @@ class Draws:
             if event.startswith("tempfile."):
                 self._temporary.append(args[0])
 
-        audit(note_temporary)
+        _native.set_audit_hook(note_temporary)
         try:
             yield
         finally:
             is_on = False
-            audit(None)
+            _native.set_audit_hook(None)
             DRAWS.apply(originals)
             # `from os import urandom` has taken a stand-in.
             for names in filter(None, (_plain_globals(it) for it in list(sys.modules.values()))):

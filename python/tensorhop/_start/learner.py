@@ -15,7 +15,7 @@ from .._patch.registry import PREPARATION
 from . import libraries, settings
 from .leaving import Leaving
 from .lesson import Lesson
-from .watch import Snapshot, Watch, globals_of, hide_frames
+from .watch import Snapshot, Watch, attributes_of, hide_frames
 
 # A real child has these too, whatever the program's folder holds.
 _BEFORE_OURS = [*itertools.takewhile(lambda name: name != "tensorhop", sys.modules)]
@@ -53,7 +53,7 @@ class _Learner(Watch):
             self.doubt(reason)
 
     def _remember(self) -> None:
-        self.snapshot, self.state = Snapshot(*globals_of(self.known)), libraries.state()
+        self.snapshot, self.state = Snapshot(*attributes_of(self.known)), libraries.state()
 
     def _change(self) -> str | None:
         for name, module in self.known.items():

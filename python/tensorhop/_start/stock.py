@@ -19,7 +19,7 @@ from . import inherited, libraries, settings
 from .draws import Draws
 from .learner import is_shadowed, loaded_since
 from .lesson import Lesson, Step
-from .watch import globals_of
+from .watch import attributes_of
 
 _POLL_SECONDS = 0.002
 # What every child imports as it is unpickled, and what it needs for tensors if it has that library.
@@ -112,7 +112,7 @@ class Stock:
             self._import_ours()
         # The program's code can reach no others before it has them all.
         unseen = {*self.ours, *(self.steps[-1].modules if self.steps else ())}
-        self.names, self.dicts = globals_of(name for name in sys.modules if name not in unseen)
+        self.names, self.dicts = attributes_of(name for name in sys.modules if name not in unseen)
         self.modules = dict(sys.modules)
         self.sought = frozenset().union(*(step.sought for step in self.steps))
         folders = {folder for step in self.steps for folder in step.before[2]}

@@ -9,10 +9,10 @@ to be harmless. Assignments are found afterwards, by a `Snapshot`.
 """
 
 import functools
+import gc
 import importlib
 import io
 import logging
-import operator
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -57,6 +57,9 @@ _HARMLESS_EVENTS = (
     *("os.unsetenv", "glob.", "pathlib.Path.glob", "pathlib.Path.rglob"),
 )
 
+# A metaclass may have an attribute of this name.
+_base_of = vars(type)["__base__"].__get__
+
 
 def _is_harmless_call(function: Any) -> bool:
     name, owner = function.__name__, function.__self__
@@ -95,7 +98,7 @@ def _is_importlibs(frame: FrameType) -> bool:
 
 
 class Snapshot:
-    """The globals of these modules, and the other state that imports are known to depend on."""
+    """The attributes of modules and classes, and other state that imports are known to read."""
 
     def __init__(self, names: list[str], dicts: list[dict[str, Any]]) -> None:
         self._names, self._dicts = names, dicts
@@ -110,9 +113,8 @@ class Snapshot:
         }
 
     def accept(self, name: str) -> None:
-        """The module of this name may be as it is now."""
-        if name in self._names:
-            at = self._names.index(name)
+        """The module of this name, and its classes, may be as they are now."""
+        for at in [at for at, each in enumerate(self._names) if each == name]:
             (self._digests[at],) = _native.digests([self._dicts[at]])
 
     def change(self) -> str | None:
@@ -135,28 +137,24 @@ def _logging_state() -> object:
     ]
 
 
-def globals_of(names: Iterable[str]) -> tuple[list[str], list[dict[str, Any]]]:
-    """For a `Snapshot`. A module of another class may be lazy, and fill its globals in use."""
-    plain = [
-        name
+def attributes_of(names: Iterable[str]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The dicts of these modules and of their classes, each with its module's name."""
+    # A module of another class may be lazy, and fill its globals in use.
+    plain = {
+        name: vars(sys.modules[name])
         for name in names
         if type(sys.modules.get(name)) is ModuleType and name not in ("__main__", "__mp_main__")
-    ]
-    return plain, [vars(sys.modules[name]) for name in plain]
-
-
-@functools.cache
-def _audit_hook() -> Any:
-    sys.addaudithook(hook := functools.partial(operator.is_))
-    return hook
-
-
-def audit(hook: Callable[[str, Any], object] | None) -> None:
-    """Set the audit hook, or end it.
-
-    Python can remove none, and calls each even for `id`. So there is one, which ends up in C.
-    """
-    _audit_hook().__setstate__((hook or operator.is_, (), None, None))
+    }
+    homes, dicts = [*plain], [*plain.values()]
+    classes: list[Any] = [object]
+    for cls in classes:
+        subclasses: list[Any] = type.__subclasses__(cls)
+        classes += [it for it in subclasses if _base_of(it) is cls]
+    for attributes in gc.get_referents(*map(vars(type)["__dict__"].__get__, classes)):
+        if type(home := attributes.get("__module__")) is str and home in plain:
+            homes.append(home)
+            dicts.append(attributes)
+    return homes, dicts
 
 
 def hide_frames(function: Any) -> Any:
@@ -186,7 +184,7 @@ class Watch:
     def prepare(self, data: dict[str, Any], leads: list[str]) -> None:
         spawn.prepare({key: value for key, value in data.items() if key not in MAIN_KEYS})
         self._hook = self._import_hook()
-        audit(self._audit)
+        _native.set_audit_hook(self._audit)
         try:
             self.begin()
             self.resume()
@@ -197,7 +195,7 @@ class Watch:
                 importlib.import_module(name)
         finally:
             self.pause()
-            audit(None)
+            _native.set_audit_hook(None)
 
     def resume(self) -> None:
         if not self.is_over:

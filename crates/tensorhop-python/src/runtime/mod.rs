@@ -1,5 +1,6 @@
 //! Living beside the interpreter: the GIL, signals, errors, cached objects and logging.
 
+pub mod audit;
 pub mod cached;
 pub mod call;
 pub mod deferred;
