@@ -66,6 +66,7 @@ def test_the_drop_in_alone_installs_nothing(programs):
         ("multiprocessing fork first", RUN),
         ("multiprocessing spawn first", RUN),
         ("multiprocessing fork in-workers", RUN),
+        ("multiprocessing spawn without_locks", RUN),
         ("tensorhop.multiprocessing forkserver first", ()),
         ("", RUN),
     ],

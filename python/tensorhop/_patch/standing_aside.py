@@ -4,6 +4,10 @@ import os
 import resource
 
 from .. import _native
+from .._errors import TensorhopError
+
+# Why no heap could be made. Each further try would cost as much.
+_failure: str | None = None
 
 
 def has_proc() -> bool:
@@ -11,13 +15,25 @@ def has_proc() -> bool:
     return os.path.exists("/proc/self/fd")
 
 
-def heap_serves() -> bool:
-    """False under a `ulimit -f` that would shrink the heap, which is one file, and without /proc.
+def obstacle() -> str | None:
+    """Why this process is to do without a heap. Otherwise it has one when this returns.
 
-    A heap that exists has its size already, so a later change does not matter.
+    A heap that exists has its size already, so a later limit does not matter.
     """
+    global _failure
     if _native.has_heap():
-        return True
+        return None
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    # The file has room for twice the budget, and for its tables.
-    return has_proc() and (limit == resource.RLIM_INFINITY or limit >= 4 * _native.budget())
+    # The heap is one file, with room for twice the budget and for its tables.
+    if limit != resource.RLIM_INFINITY and limit < 4 * _native.budget():
+        return "ulimit -f leaves no room for a heap"
+    if _failure is None:
+        try:
+            _native.home()
+        except (OSError, TensorhopError) as error:
+            _failure = str(error)
+    return _failure
+
+
+def heap_serves() -> bool:
+    return obstacle() is None

@@ -13,10 +13,9 @@ from .._patch.registry import (
     TORCHS_SHARING,
     Patch,
 )
-from .._patch.standing_aside import heap_serves
+from .._patch.standing_aside import obstacle
 from . import places
 
-_NO_HEAP = "ulimit -f leaves no room for a heap"
 _noted: set[tuple[object, ...]] = set()
 
 
@@ -50,8 +49,8 @@ def _after(notice: Any) -> Any:
 
 def _standard_queue(queue: object) -> None:
     package = type(queue).__module__.partition(".")[0]
-    if not heap_serves():
-        why = _NO_HEAP
+    if lack := obstacle():
+        why = lack
     elif not _imports.load("_patch.own_pickling").is_usual_in(sys.modules[STANDARD_QUEUES.module]):
         why = "the program has replaced or changed multiprocessing's pickler"
     elif package in ("concurrent", "tensorhop"):
@@ -73,7 +72,7 @@ def _shared_memory(_block: object) -> None:
 
 def _torchs_sharing(_storage: object) -> None:
     why = "they were shared before tensorhop came, the heap was full, or this PyTorch is not served"
-    _note("tensors in PyTorch's own shared memory", why if heap_serves() else _NO_HEAP)
+    _note("tensors in PyTorch's own shared memory", obstacle() or why)
 
 
 def _watch(patch: Patch, notice: Any, _module: object) -> None:

@@ -39,8 +39,7 @@ def _include(process: Any) -> None:
 def _make_heap() -> None:
     # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
     with contextlib.suppress(Exception):
-        if heap_serves():
-            _native.home()
+        heap_serves()
 
 
 def share_heap_with_children() -> None:

@@ -1,4 +1,4 @@
-"""Messages far larger than `ulimit -f`, on every transport."""
+"""Messages far larger than `ulimit -f`, on every transport. And the same where no heap can be."""
 
 import importlib
 import resource
@@ -25,11 +25,15 @@ def answer(data, queue, simple, end, value, is_limited):
 def carry(module, method, when):
     if when == "first":
         limit()
+    elif when == "without_locks":
+        from support import seccomp
+
+        seccomp.impose(seccomp.NO_OFD_LOCKS)
     context, data = importlib.import_module(module).get_context(method), bytes(LARGE)
     queue, simple, (here, there) = context.Queue(), context.SimpleQueue(), context.Pipe()
     value = context.Value("q")
     child = context.Process(
-        target=answer, args=(data, queue, simple, there, value, when == "first")
+        target=answer, args=(data, queue, simple, there, value, when != "in-workers")
     )
     child.start()
     assert queue.get() == simple.get() == here.recv() == data and value.value == LARGE
