@@ -27,7 +27,6 @@ from support.heap_probes import MIB, descriptors, until_blocked, until_waiting, 
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
 from tensorhop.multiprocessing import _parent_death
-from tensorhop.multiprocessing.pool import _read_ahead
 
 
 def end_by(how):
@@ -281,8 +280,8 @@ def test_a_task_larger_than_the_budget_fails(programs):
 def test_terminate_with_a_full_backlog():
     pool = fork.Pool(1, signal.pause)
     pool.imap(id, (Unreadable(ValueError) for _ in range(10**9)))
-    tasks = pool._inqueue
-    wait_until(lambda: tasks.qsize() * tasks._last_pipe_bytes >= _read_ahead._MAX_BYTES)
+    wait_until(lambda: pool._inqueue.qsize() > 100)
+    until_blocked(pool._task_handler)
     pool.terminate()
     pool.join()
     assert mp.active_children() == []

@@ -26,8 +26,6 @@ ORDER = [
     *("_patch.standard_classes", "_patch.install", ""),
     *("_cli", "__main__"),
 ]
-# As in the standard library, a context makes pools, and a pool's default is a context.
-AS_IN_THE_STANDARD_LIBRARY = ("multiprocessing.pool", "multiprocessing.context")
 
 
 def name_of(file):
@@ -75,5 +73,4 @@ def test_nothing_imports_from_above():
 
 
 def test_there_is_no_circle():
-    user, used = AS_IN_THE_STANDARD_LIBRARY
-    graphlib.TopologicalSorter({**GRAPH, user: GRAPH[user] - {used}}).prepare()
+    graphlib.TopologicalSorter(GRAPH).prepare()

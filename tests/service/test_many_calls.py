@@ -20,6 +20,7 @@ from support.command import report, tensorhop
 from support.heap_probes import descriptors, started, until_waiting
 from tensorhop import Queue, Service, ShutDown, WorkerDiedError
 from tensorhop._channels.service import client
+from tensorhop._channels.service.following import Follower
 
 from .test_calls import Unreadable, serving
 
@@ -292,7 +293,16 @@ def test_a_short_soak():
 def test_calls_that_end_between_two_looks_are_told_in_that_order():
     """A pool's callbacks and `imap_unordered` depend on it."""
     service, turns = Service(), [Queue() for _ in range(3)]
-    tracker = service._tracker()
+    ended = []
+
+    class Noting(Follower):
+        def _settle(self, tag, by_waiter):
+            return not ended.append(tag)
+
+        def __init__(self, service):
+            super().__init__()
+
+    tracker = Noting(service)
     calls = [service._begin(number, tracker, None) for number in range(3)]
     for number, call in enumerate(calls):
         tracker.add(call, number)
@@ -301,7 +311,7 @@ def test_calls_that_end_between_two_looks_are_told_in_that_order():
     for number in (2, 0, 1):
         turns[number].put(None)
         wait_until(lambda number=number: not calls[number].is_running())
-    assert tracker.ended() == [2, 0, 1]
+    assert tracker.settle() and ended == [2, 0, 1]
 
 
 @pytest.mark.parametrize("timeout", [None, DEADLINE])

@@ -1,18 +1,23 @@
-"""SIGKILL a pool's workers at random under load, and account for every task.
+"""SIGKILL the workers of a pool, and then of executors, at random, and account for every task.
 
     python tests/soaks/soak_pool.py --kills 10000 --seed 1
 
 Each task must get exactly one answer: its own result, or `WorkerDiedError`, of which each kill
-excuses one.
+excuses one. A kill breaks an executor, whose unfinished tasks then end in `BrokenProcessPool`. Some
+answers come by callback, and some to a caller that waits.
 """
 
 import collections
+import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
 import threading
 import time
+from concurrent.futures import CancelledError, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import numpy as np
@@ -68,7 +73,13 @@ class Load:
 
         self.room.acquire()
         self.unanswered.add(number)
-        self.pool.apply_async(negate, (sent,), callback=on_result, error_callback=on_error)
+        if number // 50 % 2:
+            self.pool.apply_async(negate, (sent,), callback=on_result, error_callback=on_error)
+            return
+        try:
+            on_result(self.pool.apply(negate, (sent,)))
+        except Exception as error:  # noqa: BLE001 - it is counted
+            on_error(error)
 
 
 def kill_workers(kills: int, chance: random.Random) -> collections.Counter[str]:
@@ -89,17 +100,59 @@ def kill_workers(kills: int, chance: random.Random) -> collections.Counter[str]:
     return load.outcomes
 
 
+def break_executor(chance: random.Random, outcomes: collections.Counter[str]) -> None:
+    """Keep a new one busy until a kill has broken it."""
+    sent: collections.deque[tuple[Any, Any]] = collections.deque()
+    calls_back, called_back, wanted = chance.random() < 0.5, [], 0
+
+    def take_oldest() -> None:
+        array, future = sent.popleft()
+        try:
+            outcomes["right" if np.array_equal(future.result()[1], -array) else "wrong"] += 1
+        except (BrokenProcessPool, CancelledError) as error:
+            outcomes[type(error).__name__] += 1
+
+    with ProcessPoolExecutor(WORKERS, mp.get_context("fork")) as executor:
+        executor.submit(int).result()
+        victim = chance.choice(sorted(executor._processes))
+        killer = threading.Timer(chance.uniform(0, 0.003), os.kill, (victim, signal.SIGKILL))
+        killer.start()
+        with contextlib.suppress(BrokenProcessPool):
+            for number in itertools.count():
+                array = np.full(LENGTHS[number % len(LENGTHS)], number)
+                sent.append((array, future := executor.submit(negate, array)))
+                if calls_back:
+                    wanted += 1
+                    future.add_done_callback(called_back.append)
+                if number % 7 == 0:
+                    future.cancel()
+                if len(sent) > IN_FLIGHT:
+                    take_oldest()
+        while sent:
+            take_oldest()
+        killer.join()
+    if len(called_back) != wanted or len(set(called_back)) != wanted:
+        raise SoakError(f"{wanted} callbacks were due, and {len(called_back)} came")
+
+
 def run(kills: int, chance: random.Random) -> str:
     # Imports what the workers need, once.
     tensorhop.empty(1, np.int64)
-    baseline = tensorhop.stats().used_bytes
-    outcomes = kill_workers(kills, chance)
-    if outcomes.keys() - {"right", "died"} or outcomes["died"] > kills:
-        raise SoakError(f"after {kills} kills, the tasks ended as {dict(outcomes)}")
+    baseline, of_executors = tensorhop.stats().used_bytes, kills // 4
+    outcomes = kill_workers(kills - of_executors, chance)
+    if outcomes.keys() - {"right", "died"} or outcomes["died"] > kills - of_executors:
+        raise SoakError(f"the pool's tasks ended as {dict(outcomes)}")
+    futures = collections.Counter[str]()
+    for _ in range(of_executors):
+        signal.alarm(DEADLINE_SECONDS)
+        break_executor(chance, futures)
+    if futures["wrong"] or mp.active_children():
+        raise SoakError(f"the executors left {mp.active_children()}, with tasks {dict(futures)}")
     gc.collect()
     return (
-        f"{outcomes.total()} tasks, each answered once: {outcomes['died']} with WorkerDiedError, "
-        f"and the rest with the right result\n{check_baseline(baseline)}"
+        f"{outcomes.total()} tasks of a pool, each answered once: {outcomes['died']} with "
+        f"WorkerDiedError, and the rest with the right result\n{futures.total()} tasks of "
+        f"{of_executors} executors: {dict(futures)}\n{check_baseline(baseline)}"
     )
 
 

@@ -10,6 +10,7 @@ pub use crate::channel::service::client::{Ending, Pending, WATCH_PERIOD};
 pub use crate::channel::service::handle::{Service, ServiceOptions, as_timeout};
 pub use crate::channel::service::server::Server;
 pub use crate::channel::service::tracker::Tracker;
+pub use crate::channel::service::window::Window;
 pub use crate::channel::store::handle::{Listing, Store, StoreOptions, Stored};
 pub use crate::channel::topic::handle::Topic;
 pub use crate::channel::topic::subscription::Subscription;

@@ -184,17 +184,43 @@ TICKETS = Patch(
     replaces=["ForkingPickler.dump(...)"],
     reads=["ForkingPickler._extra_reducers"],
 )
+POOLS = Patch(
+    "standard pools",
+    "multiprocessing.pool",
+    where="multiprocessing/pool/_pipes.py",
+    why="A pool that is made from the standard class reaches into its queues, so those have real "
+    "pipes. Their large messages go through the heap.",
+    replaces=["Pool._setup_queues(._inqueue, ._outqueue, ._quick_put, ._quick_get, ._ctx)"],
+)
 EXECUTORS = Patch(
     "executors",
     "concurrent.futures.process",
-    where="multiprocessing/_executors.py",
-    why="An executor makes a standard queue for its tasks whatever its context, so that is "
-    "replaced in each one. Its workers also end with their parent.",
+    where="multiprocessing/_executor.py",
+    why="An executor whose context makes tensorhop's queues sends its tasks as a pool does. Its "
+    "workers also end with their parent.",
+    replaces=[
+        *("ProcessPoolExecutor.submit(fn)", "ProcessPoolExecutor.map(._process_chunk)"),
+        "ProcessPoolExecutor._spawn_process()",
+    ],
     reads=[
-        "ProcessPoolExecutor.__init__(._call_queue, ._mp_context, ._pending_work_items)",
-        "ProcessPoolExecutor.__init__(._executor_manager_thread_wakeup)",
-        *("_ThreadWakeup.__init__(._reader, ._writer)", "_CallItem.__init__(.work_id)"),
-        *("_process_worker(...)", "_RemoteTraceback"),
+        *(
+            f"ProcessPoolExecutor.__init__(.{name})"
+            for name in (
+                *("_call_queue", "_result_queue", "_work_ids", "_pending_work_items", "_processes"),
+                *("_mp_context", "_initializer", "_initargs", "_max_tasks_per_child", "_broken"),
+                *("_max_workers", "_queue_count", "_safe_to_dynamically_spawn_children"),
+            )
+        ),
+        "ProcessPoolExecutor.shutdown(._shutdown_lock, ._shutdown_thread)",
+        "ProcessPoolExecutor.shutdown(._cancel_pending_futures)",
+        "ProcessPoolExecutor.shutdown(._executor_manager_thread, ._executor_manager_thread_wakeup)",
+        *("ProcessPoolExecutor._launch_processes(._spawn_process)", "_process_worker(...)"),
+        "ProcessPoolExecutor._adjust_process_count(...)",
+        "ProcessPoolExecutor._start_executor_manager_thread(...)",
+        *("_python_exit(._threads_wakeups, ._global_shutdown)", "_ThreadWakeup.clear(._reader)"),
+        *("_WorkItem.__init__(future, fn, args, kwargs)", "_process_chunk(fn, chunk)"),
+        *("_ExceptionWithTraceback.__init__(exc, tb)", "_RemoteTraceback", "_SafeQueue"),
+        "_base.Future.__init__(._condition, ._state, ._result, ._exception, ._waiters)",
     ],
 )
 MANAGERS = Patch(

@@ -6,9 +6,10 @@ from typing import Any
 
 from ..multiprocessing import _processes, connection
 from ..multiprocessing.context import BaseContext
+from ..multiprocessing.pool._pipes import setup_queues
 from .registry import PIPES, PROCESSES
 
-__all__ = ["BaseContext", "connection", "start"]
+__all__ = ["BaseContext", "connection", "setup_queues", "start"]
 
 # What each child takes along in its configuration.
 CHILDREN_CONFIG: dict[str, object] = {}

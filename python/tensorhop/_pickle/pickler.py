@@ -51,6 +51,15 @@ def _runs_own_code(cls: type) -> bool:
     return not all(map(_is_harmless, authors))
 
 
+class OwnCodeError(pickle.PicklingError):
+    """Pickling would run code of the program's own, which the policy rules out."""
+
+
+def _allow_own_code(policy: SendPolicy) -> None:
+    if policy.runs_no_own_code:
+        raise OwnCodeError
+
+
 def _unless_ordinary(cls: type) -> object:
     return _frameworks.for_type(cls) or _runs_own_code(cls) or None
 
@@ -84,7 +93,8 @@ class Output(_frameworks.Sending, list[Any]):
                 self[index] = bytes(piece)
         self.settled = len(self)
 
-    def dump(self, obj: object, wanted: ByValue) -> None:
+    def dump(self, obj: object, wanted: ByValue) -> Any:
+        """Returns the pickler's memo."""
         pickler = _Pickler(self, 5, True, self.is_in_band)
         pickler.output, self.root = self, obj
         if wanted:
@@ -96,6 +106,7 @@ class Output(_frameworks.Sending, list[Any]):
         pickler.dump(obj)
         if pickler.unnamed:
             purity.check(pickler.unnamed, pickler.unchecked)
+        return pickler.memo
 
 
 class _Pickler(pickle.Pickler):
@@ -122,6 +133,7 @@ class _Pickler(pickle.Pickler):
         reducer = _REDUCERS.get(cls) or copyreg.dispatch_table.get(cls)
         runs_own_code = not _is_harmless(reducer) if reducer else _runs_own_code(cls)
         if runs_own_code or self.own_override:
+            _allow_own_code(self.output.policy)
             self.output.settle()
         if self.own_override and (reduced := self.own_override(obj)) is not NotImplemented:
             return reduced
@@ -255,15 +267,16 @@ class _MessageOutput(Output):
             return adapter.copy_of(tensor, policy)  # type: ignore[union-attr]
         return None
 
-    def dump(self, obj: object, wanted: ByValue) -> None:
+    def dump(self, obj: object, wanted: ByValue) -> Any:
         self.tensors, self.copies = [], []
-        super().dump(obj, wanted)
+        memo = super().dump(obj, wanted)
         for index, copy in enumerate(self.copies):
             # tensorhop's own API keeps the overlaps among a message's tensors, which copies lose.
             if copy is not None and (
                 self.policy.shares_only_on_request or not _are_equal(self.tensors[index], copy)
             ):
                 self.tensors[index] = copy
+        return memo
 
     def leave_out(self, tensor: Any) -> Any:
         self.tensors.append(tensor)
@@ -315,14 +328,21 @@ def _load_standard(data: bytes) -> Any:
 
 
 def dumps(
-    obj: object, policy: SendPolicy, least_buffer: int = _LEAST_BUFFER, from_device: bool = False
+    obj: object,
+    policy: SendPolicy,
+    least_buffer: int = _LEAST_BUFFER,
+    from_device: bool = False,
+    memos: list[Any] | None = None,
 ) -> tuple[bytes, list[Any]]:
     """The pickle and the tensors. A long pickle is a count of its pieces, which come last."""
     if policy.replaces_torch_reducers and not (_is_usual(None) and _is_usual(object)):
+        _allow_own_code(policy)
         return pickle.dumps(Call(_load_standard, bytes(_queues_pickler().dumps(obj)))), []
     output = (_HostOutput if from_device else _MessageOutput)(policy)
     output.least_buffer = least_buffer
-    output.dump(obj, policy.by_value)
+    memo = output.dump(obj, policy.by_value)
+    if memos is not None:
+        memos.append(memo)
     if len(output) == 1:
         return output[0], output.tensors
     return b"%d" % len(output), [*output.tensors, *map(_native.View.of_bytes, output)]

@@ -25,6 +25,7 @@ from typing import Any
 
 from .. import _imports
 from .._channels.base import prepare_to_send
+from .._patch.registry import EXECUTORS
 from .._torch import patches as _torch_patches
 from . import _processes, _standard
 from ._prctl import _get_thread_name as _get_thread_name
@@ -103,9 +104,13 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _patch_executors(_module: object) -> None:
+    _imports.load("multiprocessing._executor")
+
+
 def _load_all() -> None:
     """Later, an import could fail after `chroot` or `setuid`, or be half done at a fork."""
-    _imports.load("multiprocessing.pool")
+    _imports.when_imported(EXECUTORS.module, _patch_executors)
     _imports.load("multiprocessing._managers")
     _imports.load("_start.spawning")
     _imports.load("_start.datasets")

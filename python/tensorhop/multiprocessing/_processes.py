@@ -12,7 +12,6 @@ from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._pickle import pickler, spawning, tickets
 from .._torch import loaders
-from . import _executors
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
@@ -59,7 +58,6 @@ def _forks(process: Any) -> bool:
 
 def start(process: Any, standard: Callable[[Any], None]) -> None:
     _include(process)
-    _executors.tie_if_worker(process)
     if _forks(process):
         standard(process)
     else:

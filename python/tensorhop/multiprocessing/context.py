@@ -12,7 +12,7 @@ from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._torch import forking
 from .._torch.patches import PINNED
-from . import _executors, _processes, _standard, connection, queues, synchronize
+from . import _processes, _standard, connection, pool, queues, synchronize
 
 __getattr__ = _standard.fallback("multiprocessing.context")
 
@@ -124,7 +124,7 @@ class BaseContext(context.BaseContext):
     @_or_standard(pickles=True)
     def SimpleQueue(self) -> queues.SimpleQueue:
         """Return a queue with no limit."""
-        return _executors.simple_queue_for(self)  # type: ignore[no-any-return]
+        return queues.SimpleQueue(ctx=self)
 
     @_or_standard()
     def Event(self) -> synchronize.Event:
@@ -207,9 +207,7 @@ class BaseContext(context.BaseContext):
         maxtasksperchild: int | None = None,
     ) -> Any:
         """Return a pool, in which a dead worker fails its task."""
-        from .pool import Pool
-
-        return Pool(processes, initializer, initargs, maxtasksperchild, context=self.get_context())
+        return pool.Pool(processes, initializer, initargs, maxtasksperchild, self.get_context())
 
     def get_context(  # type: ignore[override]
         self, method: str | None = None, *, pin_memory: bool = False
@@ -272,4 +270,4 @@ _CONTEXTS = {
     for cls in (ForkContext, SpawnContext, ForkServerContext, AutoContext)
     for pin_memory in (False, True)
 }
-_default_context = DefaultContext()
+_default_context = pool.Pool._default_context = DefaultContext()

@@ -25,16 +25,16 @@ match sys.argv[1]:
     case "PIPES":
         add_a_parameter(connection.Connection, "send", connection)
     case "EXECUTORS":
-        add_a_parameter(process._CallItem, "__init__", process)
+        add_a_parameter(process._WorkItem, "__init__", process)
     case "MANAGERS":
         patch.reads = ["something_renamed"]
 before = {path: patch.original(path) for path in patch.changes}
 tensorhop.install()
 
 with ProcessPoolExecutor(1, mp.get_context("fork")) as executor:
+    assert executor.submit(abs, -1).result() == 1
     is_ours = type(executor._call_queue).__module__.startswith("tensorhop")
     assert is_ours == (sys.argv[1] not in ("CONTEXTS", "EXECUTORS"))
-    assert executor.submit(abs, -1).result() == 1
 with pool.Pool(1, context=mp.get_context("fork")) as workers:
     assert workers.apply(len, [bytes(1 << 20)]) == 1 << 20
 with tensorhop.get_context("fork").Manager() as manager:

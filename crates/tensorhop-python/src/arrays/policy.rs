@@ -27,7 +27,7 @@ impl ByValue {
     }
 }
 
-/// The rules of one kind of transport. Each is one of the constants, but for `by_value`.
+/// The rules of one kind of transport. Each is one of the constants, but for the last two fields.
 #[pyclass(frozen, from_py_object, get_all, module = "tensorhop._native")]
 #[derive(Clone, Copy)]
 pub struct SendPolicy {
@@ -43,6 +43,8 @@ pub struct SendPolicy {
     /// The channel copies even what lies in shared memory.
     pub copies_shared_tensors: bool,
     pub by_value: ByValue,
+    /// Pickling raises rather than run code of the program's own.
+    pub runs_no_own_code: bool,
 }
 
 #[pymethods]
@@ -56,6 +58,7 @@ impl SendPolicy {
         replaces_torch_reducers: false,
         copies_shared_tensors: false,
         by_value: ByValue::new(false, false, false),
+        runs_no_own_code: false,
     };
 
     /// The same API's channels with many readers.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use tensorhop::Error;
 use tensorhop::raw::{Contents, Deadline, Delivery, Frozen, Item, MAX_DEPTH, Reader, Token};
 
-use super::frameworks;
+use super::{frameworks, objects};
 use crate::runtime::cached::{Cached, intern};
 use crate::runtime::call::{Call, hooks};
 use crate::runtime::meter::Side;
@@ -61,7 +61,7 @@ fn build_with<'py>(
     // A message opens even if pinning it has failed.
     call.raise_if_interrupted()?;
     let tensors = &frameworks::build_all(call, std::mem::take(&mut contents.tensors))?;
-    Decoder { call, body: contents.body(), tensors, words, texts: SmallVec::new() }.read(0)
+    Decoder::new(call, contents.body(), tensors, words).read(0)
 }
 
 /// The item of a frozen container that has this number.
@@ -74,9 +74,7 @@ pub fn item<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let words = Some((frozen, words));
     match call.check(frozen.item(number))? {
-        Item::Plain(body) => {
-            Decoder { call, body, tensors: &[], words, texts: SmallVec::new() }.read(0)
-        }
+        Item::Plain(body) => Decoder::new(call, body, &[], words).read(0),
         Item::WithTensors(contents) => build_with(call, *contents, words),
     }
 }
@@ -111,11 +109,46 @@ struct Decoder<'a, 'py> {
     body: Reader<'a>,
     tensors: &'a [Bound<'py, PyAny>],
     words: Option<(&'a Frozen, &'a Words)>,
-    /// Each `str` and `bytes` so far.
+    /// Each `str`, `bytes`, function and class so far.
     texts: SmallVec<[Bound<'py, PyAny>; 16]>,
+    /// The addresses of the classes among those that are known to have no `__setstate__`.
+    plain_classes: SmallVec<[usize; 4]>,
 }
 
-impl<'py> Decoder<'_, 'py> {
+impl<'a, 'py> Decoder<'a, 'py> {
+    #[inline]
+    fn new(
+        call: &'a Call<'py>,
+        body: Reader<'a>,
+        tensors: &'a [Bound<'py, PyAny>],
+        words: Option<(&'a Frozen, &'a Words)>,
+    ) -> Self {
+        Self { call, body, tensors, words, texts: SmallVec::new(), plain_classes: SmallVec::new() }
+    }
+
+    fn object(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, class) = (self.call.py, self.read(depth)?);
+        let Ok(Token::Tuple(len)) = self.body.token() else { return self.malformed() };
+        let mut arguments = self.items(len, depth)?;
+        arguments.insert(0, class.clone());
+        let object = class.call_method1(intern!(py, "__new__"), PyTuple::new(py, arguments)?)?;
+        if let Ok(Token::Map(len)) = self.body.token() {
+            for _ in 0..len {
+                object.set_item(self.read(depth + 1)?, self.read(depth + 1)?)?;
+            }
+        }
+        let state = self.read(depth)?.cast_into::<PyDict>().ok().filter(|it| !it.is_empty());
+        let Some(state) = state else { return Ok(object) };
+        if !self.plain_classes.contains(&(class.as_ptr() as usize)) {
+            // The receiver's class may be a later version of the sender's.
+            if let Some(own) = object.getattr_opt(intern!(py, "__setstate__"))? {
+                return own.call1((state,)).and(Ok(object));
+            }
+            self.plain_classes.push(class.as_ptr() as usize);
+        }
+        objects::restore(&object, &state).and(Ok(object))
+    }
+
     #[cold]
     fn malformed(&self) -> PyResult<Bound<'py, PyAny>> {
         self.call.check(Err(Error::Corrupt("a message is malformed")))
@@ -173,6 +206,11 @@ impl<'py> Decoder<'_, 'py> {
             }
             Token::BigInt(_) => self.malformed(),
             _ if depth > MAX_DEPTH => self.malformed(),
+            Token::Named => {
+                let (module, name) = (self.read(depth + 1)?, self.read(depth + 1)?);
+                self.remember(objects::find(module.cast()?, name.cast()?)?)
+            }
+            Token::Object => self.object(depth + 1),
             Token::List(len) => Ok(PyList::new(py, self.items(len, depth)?)?.into_any()),
             Token::Tuple(len) => Ok(PyTuple::new(py, self.items(len, depth)?)?.into_any()),
             Token::Map(len) => {

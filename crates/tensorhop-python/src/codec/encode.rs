@@ -1,20 +1,22 @@
-//! From a Python object to a draft. Plain containers are walked here; anything else sends the
-//! whole object through pickle, which alone can keep every identity.
+//! From a Python object to a draft. Plain containers and [simple objects](super::objects) are walked
+//! here; anything else sends the whole object through pickle, which alone can keep every identity.
 
 use std::collections::hash_map::Entry;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tensorhop::raw::{MAX_DEPTH, Token, View};
 
 use super::frameworks::{self, Handler};
+use super::objects::{self, Shape};
 use super::segments::Segments;
 use super::usual::pickles_as_usual;
 use crate::arrays::array::describe_bytes;
 use crate::arrays::policy::SendPolicy;
 use crate::arrays::type_tags::{self, OWN_BLOCK_BYTES, PRIVATE};
+use crate::runtime::cached::intern;
 use crate::runtime::call::{Call, hooks};
 use crate::torch::outgoing::TorchTensors;
 
@@ -22,7 +24,7 @@ use crate::torch::outgoing::TorchTensors;
 #[derive(Clone, Copy)]
 enum Seen {
     Container,
-    /// With its place among the body's `Str` and `Bytes`.
+    /// With its place among the body's `Str`, `Bytes` and `Named`.
     Text(usize),
     Tensor(usize),
 }
@@ -41,6 +43,10 @@ pub struct Encoded<'py> {
     texts: usize,
     /// The address of the last type of tensor that the program has no reducer for.
     usual_type: usize,
+    /// The classes of the simple objects so far.
+    shapes: SmallVec<[(Bound<'py, PyType>, Shape); 2]>,
+    /// Whether it has a name from `__main__`.
+    names_main: bool,
 }
 
 /// With only its container's reference and the walk's, an object can occur nowhere else. The root can
@@ -195,6 +201,8 @@ impl<'py> Encoded<'py> {
                 self.owners.push(object.clone());
             }
             return Ok(true);
+        } else if let Some(shape) = self.shape_of(object)? {
+            return self.walk_object(object, shape, depth);
         } else {
             let index = self.views.len();
             match if may_recur(object, depth) {
@@ -209,6 +217,77 @@ impl<'py> Encoded<'py> {
         };
         token.write(&mut self.body);
         Ok(true)
+    }
+
+    #[inline]
+    fn shape_of(&mut self, object: &Bound<'py, PyAny>) -> PyResult<Option<Shape>> {
+        if object.get_type_ptr() as usize == self.usual_type || frameworks::is_known(object) {
+            return Ok(None);
+        }
+        let class = object.get_type();
+        if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known.is(&class)) {
+            return Ok(Some(*shape));
+        }
+        Ok(Shape::of(&class)?.inspect(|&shape| self.shapes.push((class, shape))))
+    }
+
+    fn walk_named(&mut self, object: &Bound<'py, PyAny>) -> PyResult<bool> {
+        if let Some(Seen::Text(index)) = self.meet(object, Seen::Text(self.texts + 2)) {
+            Token::Repeat(index).write(&mut self.body);
+            return Ok(true);
+        }
+        let Some(names) = objects::name_of(object)? else { return Ok(false) };
+        self.names_main |= names[0] == "__main__";
+        Token::Named.write(&mut self.body);
+        for name in names {
+            Token::Str(name.to_str()?.as_bytes()).write(&mut self.body);
+        }
+        self.texts += 3;
+        Ok(true)
+    }
+
+    fn walk_object(
+        &mut self,
+        object: &Bound<'py, PyAny>,
+        shape: Shape,
+        depth: usize,
+    ) -> PyResult<bool> {
+        if shape == Shape::Named {
+            return self.walk_named(object);
+        }
+        let has_identity = !matches!(shape, Shape::Scalar(_)) && may_recur(object, depth);
+        if has_identity && self.meet(object, Seen::Container).is_some() {
+            return Ok(false);
+        }
+        let (mut arguments, mut items) = (SmallVec::<[_; 4]>::new(), Vec::new());
+        let mut attributes = None;
+        match shape {
+            Shape::Scalar(number) => match number.value(object)? {
+                Some(value) => arguments.push(value),
+                None => return Ok(false),
+            },
+            Shape::NamedTuple => arguments.extend(object.cast::<PyTuple>()?),
+            _ => attributes = Some(objects::attributes(object)?),
+        }
+        if let Some(attributes) = &attributes
+            && attributes.cast_exact::<PyDict>().ok().is_none_or(objects::has_special_name)
+        {
+            return Ok(false);
+        }
+        if shape == Shape::OrderedDict {
+            for item in object.call_method0(intern!(object.py(), "items"))?.try_iter()? {
+                items.extend(item?.cast_into::<PyTuple>()?);
+            }
+        }
+        Token::Object.write(&mut self.body);
+        let (class, depth) = (object.get_type(), depth + 1);
+        let head = if items.is_empty() { Token::None } else { Token::Map(items.len() / 2) };
+        let count = arguments.len();
+        Ok(self.walk(&class, depth)?
+            && self.walk_items(None, Token::Tuple(count), count, arguments.into_iter(), depth)?
+            && self.walk_items(None, head, items.len(), items.into_iter(), depth)?
+            && self
+                .walk(attributes.as_ref().unwrap_or(class.py().None().bind(class.py())), depth)?)
     }
 
     fn walk_items(
@@ -256,6 +335,14 @@ impl<'py> Encoded<'py> {
     /// Whether `policy` asks for something that only pickle can carry.
     #[inline]
     fn needs_pickle(&self, policy: SendPolicy) -> PyResult<bool> {
+        if let Some((class, _)) = self.shapes.first() {
+            let any_pickle = class.py().get_type::<PyAny>();
+            if self.names_main && policy.by_value.interactive
+                || policy.replaces_torch_reducers && !pickles_as_usual(&any_pickle)?
+            {
+                return Ok(true);
+            }
+        }
         Ok(policy.shares_torch_tensors && self.torch.has_empty_slice(&self.views, &self.owners)?)
     }
 

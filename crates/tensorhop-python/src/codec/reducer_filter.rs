@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::exceptions::PyAttributeError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::frameworks::{self, Handler};
+use super::objects;
 use crate::runtime::cached::intern;
 
 /// Which objects must reach a pickler's `reduce`. Each level includes those before it.
@@ -79,14 +79,7 @@ impl ReducerFilter {
 /// Some libraries give their arrays that attribute one by one. No `__getattr__` runs here.
 fn has_own_interface(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = object.py();
-    // SAFETY: the object is alive, and the call returns a new reference or sets an error.
-    let found = unsafe {
-        Bound::from_owned_ptr_or_err(
-            py,
-            ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()),
-        )
-    };
-    match found {
+    match objects::attributes(object) {
         Err(error) if error.is_instance_of::<PyAttributeError>(py) => Ok(false),
         other => other?.contains(intern!(py, "__cuda_array_interface__")),
     }

@@ -3,6 +3,7 @@
 //! Python marks neither, but the handler has a frame in the traceback. No Python code runs here, so
 //! no further handler can.
 
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
 
@@ -43,4 +44,12 @@ pub fn is_from_a_handler(py: Python<'_>, error: &PyErr) -> bool {
         Ok(false)
     };
     search().unwrap_or(false)
+}
+
+/// Whether a signal caused this exception, and not the code that raised it.
+#[pyfunction]
+pub fn is_interruption(error: Bound<'_, PyAny>) -> bool {
+    let py = error.py();
+    error.is_instance_of::<PyKeyboardInterrupt>()
+        || is_from_a_handler(py, &PyErr::from_value(error))
 }

@@ -29,7 +29,8 @@ pub enum Token<'a> {
     Map(usize),
     Tensor(usize),
     Pickle(&'a [u8]),
-    /// An earlier `Str`, `Word`, `Bytes` or `LongBytes` again, by its place among all of those, from 0.
+    /// An earlier `Str`, `Word`, `Bytes`, `LongBytes` or `Named` again, by the place of its end among
+    /// all of those, from 0.
     Repeat(usize),
     /// Bytes that lie in the tensor with this index, since the body is copied several times.
     LongBytes(usize),
@@ -39,6 +40,11 @@ pub enum Token<'a> {
     Frozen(usize),
     /// In a key, an integer that 64 bits cannot hold, as hexadecimal text.
     BigInt(&'a [u8]),
+    /// A Python function or class. Its module and its name follow, as `Str`.
+    Named,
+    /// A Python object. Four values follow: its class, the tuple of arguments for `__new__`, and then
+    /// its items and its attributes, each a `Map` or `None`.
+    Object,
 }
 
 /// The tags from these on are the first `Word`s, and the first `Int`s.
@@ -50,6 +56,8 @@ impl Token<'_> {
     pub fn write(self, body: &mut Vec<u8>) {
         let (tag, mut number, bytes) = match self {
             Self::None => return body.push(0),
+            Self::Named => return body.push(17),
+            Self::Object => return body.push(18),
             Self::Bool(value) => return body.push(1 + u8::from(value)),
             Self::Int(value @ 0..128) => return body.push(SHORT_INT + value as u8),
             Self::Word(index @ 0..64) => return body.push(SHORT_WORD + index as u8),
@@ -124,6 +132,8 @@ impl<'a> Reader<'a> {
         let tag = self.read::<u8>()?;
         let number = match tag {
             0 => return Ok(Token::None),
+            17 => return Ok(Token::Named),
+            18 => return Ok(Token::Object),
             1 | 2 => return Ok(Token::Bool(tag == 2)),
             4 => return self.read().map(Token::Float),
             SHORT_INT.. => return Ok(Token::Int((tag - SHORT_INT).into())),

@@ -255,7 +255,9 @@ impl Decoder<'_> {
                 };
                 Value::Map((0..len).map(entry).collect::<Result<_>>()?)
             }
-            Token::Pickle(_) => return Err(python_only("a pickled object")),
+            Token::Pickle(_) | Token::Named | Token::Object => {
+                return Err(python_only("a pickled object"));
+            }
             Token::BigInt(_) => return Err(python_only("an integer of more than 64 bits")),
             Token::Frozen(len) => {
                 let segment = |_| match self.body.token()? {

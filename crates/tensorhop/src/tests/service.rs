@@ -17,7 +17,7 @@ fn service(retries: u32) -> Service {
 
 fn begin(service: &Service, request: &Value) -> Pending {
     // SAFETY: see `with_draft`.
-    with_draft(request, |draft| unsafe { service.0.begin::<()>(draft, None, &forever()) }).unwrap()
+    with_draft(request, |draft| unsafe { service.0.begin(draft, &forever()) }).unwrap()
 }
 
 /// Answers the calls that wait, with their numbers plus 100, after spoiling them. Returns those.

@@ -4,7 +4,6 @@ A thread follows the futures of one service, for as long as there are any. An ev
 own calls, with one descriptor and one timer.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import heapq
@@ -20,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from ... import _imports, _native
 from ..._tracebacks import with_frames_as_notes
-from ..._waiting import is_readable
+from . import futures
+from .following import Follower
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -30,45 +30,23 @@ _IDLE_SECONDS = 0.5
 _IDLE_POLLS = 8
 
 
-class Future(concurrent.futures.Future[Any]):
-    """Only a server knows when it starts, so `cancel` and `running` ask the call itself."""
-
-    def __init__(self, pending: _native.Pending, tracker: _native.Tracker) -> None:
-        super().__init__()
-        self._under_way: tuple[_native.Pending, _native.Tracker] | None = pending, tracker
-
-    def running(self) -> bool:
-        return (under_way := self._under_way) is not None and under_way[0].is_running()
-
-    def cancel(self) -> bool:
-        # The thread that follows it may see it ended before this has said how.
-        with self._condition:
-            if not (self._under_way and self._under_way[0].withdraw()):
-                return self.cancelled()
-            (pending, tracker), self._under_way = self._under_way, None
-        tracker.remove(pending)
-        super().cancel()
-        self.set_running_or_notify_cancel()
-        return True
-
+class Future(futures.Future):
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         super().add_done_callback(functools.partial(_call_back, fn))
 
     def _end(self) -> None:
         """Take the call's result, or abandon the call if it has none yet."""
-        with self._condition:
-            under_way, self._under_way = self._under_way, None
-        if under_way is None:
-            return
-        pending, tracker = under_way
-        if tracker.remove(pending):
-            pending.abandon()
+        with self._lock:
+            call, follower = self._call, self._follower
+            if call is None or follower is None:
+                return
+            # It can no longer be cancelled.
+            call.abandon()
+        follower.remove(call)
         try:
-            result = pending.result()
+            self._set(True, call.result())
         except BaseException as error:  # noqa: BLE001 - whoever waits gets it
-            self.set_exception(with_frames_as_notes(error))
-        else:
-            self.set_result(result)
+            self._set(False, with_frames_as_notes(error))
 
 
 def _call_back(callback: Callable[[Any], object], future: Any) -> None:
@@ -94,18 +72,24 @@ def _run_callbacks(due: queue.Queue[Any]) -> None:
         due.task_done()
 
 
-class _ReplyReader:
+class _ReplyReader(Follower):
     """Ends the futures of one service. It lasts while its thread or a `submit` has it."""
 
     def __init__(self, service: _native.Service) -> None:
-        self.service, self.tracker = service, service._tracker()
+        super().__init__()
+        self.service, self.has_ended_some = service, False
         # These two change only under the lock.
         self.thread: _Thread | None = None
         self.timeouts: list[tuple[float, int, weakref.ref[Future]]] = []
 
+    def _settle(self, tag: Future, by_waiter: bool) -> bool:
+        tag._end()
+        self.has_ended_some = True
+        return True
+
     def overdue(self) -> list[Future | None]:
         with _lock:
-            if len(self.timeouts) > 64 + 2 * len(self.tracker):
+            if len(self.timeouts) > 64 + 2 * self.count():
                 self.timeouts = [it for it in self.timeouts if (one := it[2]()) and not one.done()]
                 heapq.heapify(self.timeouts)
             due = []
@@ -113,13 +97,13 @@ class _ReplyReader:
                 due.append(heapq.heappop(self.timeouts)[2]())
             return due
 
-    def end_some(self) -> int:
+    def end_some(self) -> bool:
         soonest = [due - time.monotonic() for due, *_ in self.timeouts[:1]]
-        is_readable(self.tracker, max(0, min([_native.WATCH_PERIOD, *soonest])))
-        futures = self.tracker.ended()
-        for future in filter(None, futures + (self.overdue() if self.timeouts else [])):
+        self.has_ended_some = False
+        self.follow(max(0, min([_native.WATCH_PERIOD, *soonest])))
+        for future in filter(None, self.overdue() if self.timeouts else []):
             future._end()
-        return len(futures)
+        return self.has_ended_some
 
 
 class _Thread(threading.Thread):
@@ -138,11 +122,11 @@ class _Thread(threading.Thread):
         while is_wanted:
             has_ended_some = reader.end_some()
             is_calling_back = self.callbacks is not None and self.callbacks.unfinished_tasks
-            if has_ended_some or reader.tracker or is_calling_back:
+            if has_ended_some or reader.count() or is_calling_back:
                 busy_at = time.monotonic()
             elif time.monotonic() > busy_at + _IDLE_SECONDS:
                 with _lock:
-                    if not reader.tracker:
+                    if not reader.count():
                         reader.thread, is_wanted = None, False
         if self.callbacks:
             self.callbacks.put(None)
@@ -158,10 +142,11 @@ def submit(service: _native.Service, obj: object, timeout: float | None) -> Futu
     if (reader := _READERS.get(id(service))) is None:
         with _lock:
             reader = _READERS.setdefault(id(service), _ReplyReader(service))
-    pending = service._begin(obj, reader.tracker, timeout)
+    pending = service._begin(obj, reader, timeout)
     try:
-        future = Future(pending, reader.tracker)
-        reader.tracker.add(pending, future)
+        future = Future(reader)
+        future._call = pending
+        reader.add(pending, future)
         with _lock:
             if timeout is not None:
                 pending.expire_in(began + timeout - time.monotonic())
@@ -173,36 +158,35 @@ def submit(service: _native.Service, obj: object, timeout: float | None) -> Futu
         return future
     except BaseException:
         # Nobody has its future, so nobody could cancel it.
-        reader.tracker.remove(pending)
+        reader.remove(pending)
         pending.abandon()
         raise
 
 
-class _LoopReader:
+class _LoopReader(Follower):
     """Wakes the tasks of one loop whose calls to one service have ended."""
 
     def __init__(self, service: _native.Service, loop: "AbstractEventLoop") -> None:
         # It must not keep the service, whose name goes with the handle.
-        self.by_loop, self.loop, self.tracker = _LOOP_READERS[service], loop, service._tracker()
+        self.by_loop, self.loop = _LOOP_READERS[service], loop
         self.tasks = self.idle_polls = 0
-        loop.add_reader(self.tracker, self.wake_ended)
+        loop.add_reader(self, self.settle)
         loop.call_later(_native.WATCH_PERIOD, self.poll)
 
-    def wake_ended(self) -> None:
+    def _settle(self, tag: Any, by_waiter: bool) -> bool:
         self.idle_polls = 0
-        for future in self.tracker.ended():
-            if not future.done():
-                future.set_result(None)
+        if not tag.done():
+            tag.set_result(None)
+        return True
 
     def poll(self) -> None:
-        idle_polls = 0 if self.tasks else self.idle_polls + 1
-        if idle_polls > _IDLE_POLLS:
+        self.idle_polls = 0 if self.tasks else self.idle_polls + 1
+        if self.idle_polls > _IDLE_POLLS:
             del self.by_loop[self.loop]
-            self.loop.remove_reader(self.tracker)
+            self.loop.remove_reader(self)
             return
         self.loop.call_later(_native.WATCH_PERIOD, self.poll)
-        self.wake_ended()
-        self.idle_polls = idle_polls
+        self.settle()
 
 
 # Only a loop's own thread touches its entries, until it is closed.
@@ -241,24 +225,24 @@ async def call_async(service: _native.Service, obj: object, timeout: float | Non
     aio = _imports.loaded("_channels.aio")
     loop = aio.asyncio.get_running_loop()
     reader = _loop_reader(service, loop)
-    tracker, pending, timer = reader.tracker, None, None
+    pending = timer = None
     ends_at = None if timeout is None else loop.time() + timeout
     reader.tasks += 1
     try:
         # With a limit, tasks take turns.
         if not service._maxsize():
             with contextlib.suppress(queue.Full):
-                pending = service._try_begin(obj, tracker)
-        pending = pending or await _begin_with_room(service, obj, tracker, timeout)
+                pending = service._try_begin(obj, reader)
+        pending = pending or await _begin_with_room(service, obj, reader, timeout)
         ended = loop.create_future()
-        tracker.add(pending, ended)
+        reader.add(pending, ended)
         if ends_at is not None:
             pending.expire_in(ends_at - loop.time())
             timer = loop.call_at(ends_at, aio.wake, ended)
         try:
             await ended
         finally:
-            if tracker.remove(pending):
+            if reader.remove(pending):
                 pending.abandon()
         return pending.result()
     finally:

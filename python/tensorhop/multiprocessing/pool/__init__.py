@@ -1,20 +1,26 @@
 """The standard pool, on a service, in which a dead worker fails its task instead of hanging."""
 
 import gc
-from multiprocessing import pool
-from typing import Any
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterable
+from multiprocessing import pool, util
+from typing import Any, ClassVar
 
 from .. import _standard
-from ..context import _default_context
+from .._tasks.repeated import Repeated, is_worth_repeating
+from .._tasks.service import Tasks
 from ..queues import SimpleQueue  # noqa: F401 - PyTorch's module has this name too
-from ._read_ahead import ReadAhead
-from ._tasks import Caller, Notifier, Tasks
+from . import _pipes, _results  # noqa: F401 - the first patches the standard class
+from ._engine import PoolEngine
 from ._workers import Workers
 
 __all__ = ["Pool", "ThreadPool", "clean_worker"]
 __getattr__ = _standard.fallback("multiprocessing.pool")
 
 ThreadPool = pool.ThreadPool
+_cpu_count = getattr(os, "process_cpu_count", os.cpu_count)
 
 
 def clean_worker(*args: Any, **kwargs: Any) -> None:
@@ -23,12 +29,61 @@ def clean_worker(*args: Any, **kwargs: Any) -> None:
     gc.collect()
 
 
+def _check(processes: Any, initializer: Any, maxtasksperchild: Any) -> None:
+    if not hasattr(processes, "__index__"):
+        raise TypeError(
+            f"processes is {processes!r}: give a number of workers, or None for one a core"
+        )
+    if processes < 1:
+        raise ValueError("Number of processes must be at least 1")
+    if maxtasksperchild is not None and not (
+        isinstance(maxtasksperchild, int) and maxtasksperchild > 0
+    ):
+        raise ValueError("maxtasksperchild must be a positive int or None")
+    if initializer is not None and not callable(initializer):
+        raise TypeError("initializer must be a callable")
+
+
+def _run_chunk(mapper: Any, function: Any, chunk: Any) -> Any:
+    return mapper((function, chunk))
+
+
+def _start_thread(loop: Callable[[], None]) -> Any:
+    thread: Any = threading.Thread(target=loop, daemon=True)
+    thread._state = pool.RUN
+    thread.start()
+    return thread
+
+
+def _end_all(processes: list[Any]) -> None:
+    for process in processes:
+        if process.exitcode is None:
+            process.terminate()
+
+
+def _terminate(engine: PoolEngine, processes: list[Any], threads: list[Any]) -> None:
+    engine.is_stopped = True
+    for thread in threads:
+        thread._state = pool.TERMINATE
+    engine.notifier.put()
+    # First the one that would replace the workers.
+    if threads and threads[0] is not threading.current_thread():
+        threads[0].join()
+    _end_all(processes)
+    engine.stop()
+    for waited_for in (*threads, *processes):
+        if waited_for is not threading.current_thread():
+            waited_for.join()
+
+
 class Pool(pool.Pool):
     """`multiprocessing.pool.Pool`. The task of a worker that dies raises `WorkerDiedError`."""
 
-    _cache: dict[int, Any]
-    _ctx: Any
-    _processes: int
+    # `context.py` sets it, since that makes pools.
+    _default_context: ClassVar[Any]
+    _check_running: Callable[[], None]
+    _get_tasks: Callable[..., Any]
+    _guarded_task_generation: Callable[..., Any]
 
     def __init__(
         self,
@@ -38,30 +93,54 @@ class Pool(pool.Pool):
         maxtasksperchild: int | None = None,
         context: Any = None,
     ) -> None:
-        # The destructor reads this, which the standard pool also sets before it can fail.
+        # The destructor reads these.
+        self._pool: list[Any] = []
         self._state = pool.INIT
-        if not (processes is None or hasattr(processes, "__index__")):
-            raise TypeError(
-                f"processes is {processes!r}: give a number of workers, or None for one a core"
-            )
-        context = context or _default_context.get_context()
-        super().__init__(processes, initializer, initargs, maxtasksperchild, context)
-        self._outqueue.jobs = self._cache
+        self._ctx = context or self._default_context.get_context()
+        self._processes = (_cpu_count() or 1) if processes is None else processes
+        _check(self._processes, initializer, maxtasksperchild)
+        self._initializer, self._initargs = initializer, initargs
+        self._maxtasksperchild = maxtasksperchild
+        self._inqueue = engine = PoolEngine(Tasks(self._ctx, "a pool's tasks"))
+        self._cache, self._taskqueue = engine.jobs, engine.backlog
+        self._change_notifier, self._workers = engine.notifier, Workers(engine, self)
+        threads: list[Any] = []
+        try:
+            self._repopulate_pool()
+            threads += map(_start_thread, (self._workers.watch, engine.feed, engine.take_results))
+        except Exception:
+            _terminate(engine, self._pool, threads)
+            raise
+        self._worker_handler, self._task_handler, self._result_handler = threads
+        self._terminate = util.Finalize(
+            self, _terminate, (engine, self._pool, threads), exitpriority=15
+        )
+        self._state = pool.RUN
 
-    @property
-    def _change_notifier(self) -> Notifier:
-        return self._notifier
+    def _repopulate_pool(self) -> None:
+        self._workers.start(self._processes)
+        self._change_notifier.put()
 
-    @_change_notifier.setter
-    def _change_notifier(self, _standard_queue: object) -> None:
-        """The standard pool's would need room on the heap, even to end the pool."""
-        self._notifier = Notifier()
+    def apply_async(
+        self,
+        func: Any,
+        args: Any = (),
+        kwds: Any = {},  # noqa: B006 - as the standard one has it
+        callback: Any = None,
+        error_callback: Any = None,
+    ) -> Any:
+        """Return the result of `func(*args, **kwds)`, to be waited for."""
+        self._check_running()
+        result = _results.ApplyResult(self, callback, error_callback)
+        result._start(self._inqueue.submit, (result._job, 0, func, args, kwds))
+        return result
 
-    def _setup_queues(self) -> None:
-        self._inqueue = Tasks(self._ctx)
-        self._outqueue = Caller(self._inqueue)
-        self._quick_put, self._quick_get = ReadAhead(self._outqueue).put, self._outqueue.get
-        self.Process = Workers(self._outqueue, self.Process).new  # type: ignore[method-assign]
+    def _chunks(self, job: int, func: Any, iterable: Any, mapper: Any, chunksize: int) -> Any:
+        batches = self._get_tasks(func, iterable, chunksize)
+        if not is_worth_repeating(func, self._inqueue.tasks._policy, iterable):
+            return self._guarded_task_generation(job, mapper, batches)
+        chunks = map(operator.itemgetter(1), batches)
+        return self._guarded_task_generation(job, Repeated(func, _run_chunk, mapper), chunks)
 
     def _map_async(
         self,
@@ -69,24 +148,42 @@ class Pool(pool.Pool):
         iterable: Any,
         mapper: Any,
         chunksize: int | None = None,
-        *rest: Any,
-        **named: Any,
+        callback: Any = None,
+        error_callback: Any = None,
     ) -> Any:
+        self._check_running()
+        iterable = iterable if hasattr(iterable, "__len__") else list(iterable)
         # The standard pool divides by its living workers, of which there may be none just now.
         if chunksize is None:
-            self._check_running()  # type: ignore[attr-defined]
-            iterable = iterable if hasattr(iterable, "__len__") else list(iterable)
             chunksize = -(-len(iterable) // (4 * self._processes))
-        return super()._map_async(func, iterable, mapper, chunksize, *rest, **named)  # type: ignore[misc]
+        result = _results.MapResult(self, chunksize, len(iterable), callback, error_callback)
+        if not result._number_left:
+            return result
+        tasks = self._chunks(result._job, func, iterable, mapper, chunksize)
+        if type(iterable) in (list, tuple, range):
+            result._start(self._inqueue.submit_all, tasks)
+        else:
+            result._start(self._taskqueue.put, (tasks, None))
+        return result
 
-    def _get_sentinels(self) -> list[Any]:
-        return [self._change_notifier._reader]
+    def _imap(self, cls: Any, func: Any, iterable: Iterable[Any], chunksize: int) -> Any:
+        self._check_running()
+        if chunksize < 1:
+            raise ValueError(f"Chunksize must be 1+, not {chunksize!r}")
+        result = cls(self)
+        if chunksize != 1:
+            tasks = self._chunks(result._job, func, iterable, pool.mapstar, chunksize)  # type: ignore[attr-defined]
+        else:
+            if is_worth_repeating(func, self._inqueue.tasks._policy, iterable):
+                func = Repeated(func, operator.call)
+            tasks = self._guarded_task_generation(result._job, func, iterable)
+        result._start(self._taskqueue.put, (tasks, result._set_length))
+        return result if chunksize == 1 else (item for chunk in result for item in chunk)
 
-    @staticmethod
-    def _help_stuff_finish(inqueue: Tasks, task_handler: Any, size: int) -> None:
-        inqueue._shutdown(True)
+    def imap(self, func: Any, iterable: Iterable[Any], chunksize: Any = 1) -> Any:
+        """Return an iterator over the results, in the order of the items."""
+        return self._imap(_results.IMapIterator, func, iterable, chunksize)
 
-    @classmethod
-    def _terminate_pool(cls, taskqueue: Any, inqueue: Tasks, outqueue: Caller, *rest: Any) -> None:
-        super()._terminate_pool(taskqueue, inqueue, outqueue, *rest)  # type: ignore[misc]
-        outqueue.close()
+    def imap_unordered(self, func: Any, iterable: Iterable[Any], chunksize: Any = 1) -> Any:
+        """The same, in the order in which they come."""
+        return self._imap(_results.IMapUnorderedIterator, func, iterable, chunksize)

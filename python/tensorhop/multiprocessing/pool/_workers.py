@@ -1,16 +1,20 @@
-"""Starting a pool's workers, and saying how they have ended."""
+"""A pool's workers: their loop, and starting and replacing them."""
 
-import functools
+import contextlib
 import os
 import signal
-import time
+import threading
+from multiprocessing import connection, pool
 from typing import Any, NamedTuple
 
-from ..._on_drop import OnDrop
+from ..._tracebacks import add_note
 from .._parent_death import ParentPipe
+from .._tasks.service import Tasks
+from .._tasks.worker import Worker
 from ..synchronize import Event
-from ._tasks import Caller, WorkerEnd
+from ._engine import PoolEngine
 
+_standard: Any = pool
 # Waiting tasks fail once every worker has failed to start this many times in a row.
 _MAX_FAILED_STARTS = 3
 _PAUSE_SECONDS = 0.25
@@ -18,23 +22,45 @@ _PAUSE_SECONDS = 0.25
 _OWNER_ENDED = signal.SIGRTMAX - 1
 
 
-def _work_for_owner(pipe: ParentPipe, work: Any, end: WorkerEnd, *args: Any) -> None:
-    """The standard pool's workers end when their pipe does. A service has no such end."""
-    signal.signal(_OWNER_ENDED, lambda *_: end.tasks._shutdown(True))
+def _work(
+    tasks: Tasks,
+    ties: tuple[ParentPipe, Event, bool],
+    initializer: Any,
+    initargs: Any,
+    most: int | None,
+) -> None:
+    pipe, has_started, keeps_to_budget = ties
+    # The standard pool's workers end when their pipe does. A service has no such end.
+    signal.signal(_OWNER_ENDED, lambda *_: tasks._shutdown(True))
     signal.siginterrupt(_OWNER_ENDED, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OWNER_ENDED])
     pipe.follow(_OWNER_ENDED)
-    work(end, end, *args)
+    if initializer is not None:
+        initializer(*initargs)
+    has_started.set()
+    Worker(tasks, keeps_to_budget).serve(_run_one, most)
 
 
-class _Worker(NamedTuple):
-    process: Any
-    has_started: Event | None
-    # Of those that it replaces, in a row.
-    failed_starts: int
-
-    def is_starting(self) -> bool:
-        return not (self.has_started and self.has_started.is_set())
+def _run_one(worker: Worker) -> None:
+    function = None
+    try:
+        try:
+            function, args, kwargs = worker.request()
+        except Exception as error:
+            add_note(error, "A worker of the pool raised this while it unpickled the task.")
+            raise
+        outcome = True, function(*args, **kwargs)
+    except Exception as error:  # noqa: BLE001 - whoever waits for the task gets it
+        # That helper only brings back what the owner's iterable has raised.
+        is_remote = function is not _standard._helper_reraises_exception
+        wrap = _standard.ExceptionWithTraceback
+        outcome = False, wrap(error, error.__traceback__) if is_remote else error
+    try:
+        worker.answer(outcome)
+    except Exception as error:  # noqa: BLE001
+        worker.answer((False, _standard.MaybeEncodingError(error, outcome[1])))
+    # An exception's traceback has this frame, and so would keep the task until a collection.
+    del outcome
 
 
 def _describe_end(process: Any) -> str:
@@ -46,90 +72,82 @@ def _describe_end(process: Any) -> str:
     return f"was killed by signal {number} ({name}){hint}"
 
 
-class _NeverStarted:
-    """Stands in for the `Popen` of a process whose `start` raised."""
-
-    pid = None
-
-    def __init__(self, error: Exception) -> None:
-        self.reason = repr(error)
-
-    def poll(self, *_: object) -> int:
-        return 1
-
-    wait = poll
-
-
-def _tolerate_failed_start(process: Any, ready: int, failure: Exception | None) -> None:
-    """Have a replacement that cannot start, as on a full heap, look as if it had ended at once.
-
-    The standard pool's thread would end with the error, and the pool would hang. `ready` is a
-    descriptor that is always readable, as an ended process's sentinel is. `failure` is
-    what has gone wrong already, if anything has.
-    """
-
-    def start() -> None:
-        del process.start
-        try:
-            if failure is not None:
-                raise failure
-            process.start()
-        except Exception as error:  # noqa: BLE001 - the waiting tasks get it, if it lasts
-            time.sleep(_PAUSE_SECONDS)
-            process._popen, process._sentinel = _NeverStarted(error), ready
-
-    process.start = start
-
-
-def _explain_start(process: Any) -> str:
-    if isinstance(process._popen, _NeverStarted):
-        return f"starting the last one raised {process._popen.reason}"
-    return (
-        f"the last one (pid {process.pid}) {_describe_end(process)}. Look on standard error for a "
-        "failure of the initializer, or of importing the main module."
-    )
+class _Start(NamedTuple):
+    process: Any
+    has_started: Event
+    # Of the workers that it replaces, in a row.
+    failures: int
 
 
 class Workers:
     """It must not refer to the pool, whose threads keep it."""
 
-    def __init__(self, caller: Caller, new_process: Any) -> None:
-        self.caller, self.new_process = caller, new_process
-        self.workers: list[_Worker] = []
-        # The failed starts of each dead worker that has not been replaced yet.
+    def __init__(self, engine: PoolEngine, owner: Any) -> None:
+        self.engine, self.processes = engine, owner._pool
+        self.ctx, self.new_process = owner._ctx, owner.Process
+        self.arguments = owner._initializer, owner._initargs, owner._maxtasksperchild
+        self.starts: list[_Start] = []
+        # For each worker that is yet to be replaced, how many have failed to start in its place.
         self.vacancies: list[int] = []
-        self.always_readable = os.eventfd(1)
-        OnDrop(self, os.close, self.always_readable)
+        self.lock = threading.RLock()
 
-    def new(self, ctx: Any, *, target: Any, args: tuple[Any, ...]) -> Any:
-        """The pool asks for one whenever a worker has ended, so now is when to look for those."""
-        for worker in [worker for worker in self.workers if worker.process.exitcode is not None]:
-            self.workers.remove(worker)
-            self._note_end(worker)
-        has_started = failure = None
-        try:
-            has_started, pipe = Event(), ParentPipe.for_child()
-        except Exception as error:
-            if not self.vacancies:
-                raise
-            process, failure = self.new_process(ctx, target=target, args=args), error
-        else:
-            end = WorkerEnd(self.caller.tasks, has_started)
-            target = functools.partial(_work_for_owner, pipe, target)
-            process = self.new_process(ctx, target=target, args=(end, *args[2:]))
-            pipe.hold_for(process)
-        if self.vacancies:
-            _tolerate_failed_start(process, self.always_readable, failure)
-        self.workers.append(
-            _Worker(process, has_started, self.vacancies.pop() if self.vacancies else 0)
-        )
-        return process
+    def start(self, count: int) -> None:
+        """Have that many."""
+        with self.lock:
+            for _ in range(count - len(self.processes)):
+                self._start_one(self.vacancies[-1] if self.vacancies else 0)
+                del self.vacancies[-1:]
 
-    def _note_end(self, dead: _Worker) -> None:
-        self.caller.note_ending(dead.process.pid, _describe_end(dead.process))
-        self.vacancies.append(dead.failed_starts + 1 if dead.is_starting() else 0)
-        failed_starts = [it.failed_starts if it.is_starting() else 0 for it in self.workers]
-        if min(self.vacancies + failed_starts) >= _MAX_FAILED_STARTS:
-            self.caller.fail_waiting(
-                f"no worker of the pool can start: {_explain_start(dead.process)}"
+    def _start_one(self, failures: int) -> None:
+        has_started, pipe = Event(), ParentPipe.for_child()
+        ties = pipe, has_started, self.engine.keeps_to_budget
+        args = self.engine.tasks, ties, *self.arguments
+        process = self.new_process(self.ctx, target=_work, args=args)
+        process.name = process.name.replace("Process", "PoolWorker")
+        process.daemon = True
+        pipe.hold_for(process)
+        process.start()
+        self.processes.append(process)
+        self.starts.append(_Start(process, has_started, failures))
+
+    def watch(self) -> None:
+        """The loop of the thread that replaces them, until the pool has ended."""
+        thread: Any = threading.current_thread()
+        engine = self.engine
+        while True:
+            sentinels = [start.process.sentinel for start in self.starts]
+            pause = _PAUSE_SECONDS if self.vacancies else None
+            connection.wait([*sentinels, engine.notifier.fd], pause)
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(engine.notifier.fd)
+            if thread._state == pool.CLOSE:
+                engine.close()
+            if thread._state == pool.TERMINATE:
+                return
+            if thread._state == pool.CLOSE and not engine.jobs:
+                return engine.stop()
+            with self.lock:
+                self._replace_ended()
+
+    def _replace_ended(self) -> None:
+        for start in [start for start in self.starts if start.process.exitcode is not None]:
+            process, has_started, failures = start
+            self.starts.remove(start)
+            self.processes[:] = [other for other in self.processes if other is not process]
+            self.engine.note_ending(process.pid, how := _describe_end(process))
+            self.vacancies.append(0 if has_started.is_set() else failures + 1)
+            self._give_up_if_hopeless(
+                f"the last one (pid {process.pid}) {how}. Look on standard error for a failure of "
+                "the initializer, or of importing the main module."
             )
+        try:
+            self.start(len(self.processes) + len(self.vacancies))
+        # The standard pool's thread would end with the error, and the pool would hang.
+        except Exception as error:  # noqa: BLE001 - the waiting tasks get it, if it lasts
+            self.vacancies = [failures + 1 for failures in self.vacancies]
+            self._give_up_if_hopeless(f"starting the last one raised {error!r}")
+
+    def _give_up_if_hopeless(self, reason: str) -> None:
+        starting = [0 if it.has_started.is_set() else it.failures for it in self.starts]
+        if min(self.vacancies + starting) >= _MAX_FAILED_STARTS:
+            self.engine.fail_waiting(f"no worker of the pool can start: {reason}")

@@ -86,8 +86,7 @@ impl Service {
         let deadline = Deadline::after(timeout);
         self.0.await_room(&deadline).map_err(as_timeout)?;
         // SAFETY: see `with_draft`.
-        let call =
-            with_draft(request, |draft| unsafe { self.0.begin::<()>(draft, None, &deadline) });
+        let call = with_draft(request, |draft| unsafe { self.0.begin(draft, &deadline) });
         let call = call.map_err(as_timeout)?;
         match call.wait(&deadline)? {
             Ending::Replied(mut reply) => Value::decode(&reply.open(&forever())?),

@@ -133,15 +133,15 @@ impl Backlog {
         self.channel.wait(Awaiting::Room, deadline, has_room)?.ok_or_else(full)
     }
 
-    /// Waits until at most `most` calls wait, the service is shut down, or the time is up.
-    pub fn await_at_most(&self, most: u32, deadline: &Deadline<'_>) -> Result<()> {
+    /// Waits until at most `most` calls wait, or the service is shut down. False once the time is up.
+    pub fn await_at_most(&self, most: u32, deadline: &Deadline<'_>) -> Result<bool> {
         let is_short = || {
             if self.waiting() > most {
                 self.prune_if_due(true, Wait::BARELY);
             }
             Ok((self.waiting() <= most || self.is_shut_down()).then_some(()))
         };
-        self.channel.wait(Awaiting::Room, deadline, is_short).map(drop)
+        self.channel.wait(Awaiting::Room, deadline, is_short).map(|it| it.is_some())
     }
 
     /// Adds a new call, and returns its sequence number.

@@ -35,7 +35,8 @@ pub struct Pending {
     backlog: Arc<Backlog>,
     call: Hold,
     caller: MemberId,
-    pub(super) sequence: u64,
+    /// Its number in the service's list, or 0 until it is sent.
+    pub(super) sequence: U64,
     /// Since when a service that was shut down has been seen with no server, or 0.
     serverless_since: U64,
 }
@@ -61,7 +62,7 @@ pub(super) struct ServerLiveness {
 impl Pending {
     /// # Safety
     /// The draft's sources must do what [`Sources`](crate::raw::Sources) asks of them.
-    pub(super) unsafe fn begin(
+    pub(super) unsafe fn prepare(
         backlog: &Arc<Backlog>,
         draft: &Draft<'_>,
         doorbell: u32,
@@ -82,17 +83,18 @@ impl Pending {
         call.attach_hold(REQUEST, request)?;
         let body = CallBody::of(&call)?;
         body.caller.init(caller.0);
-        body.made_at.init(sys::micros());
         body.request_bytes.init(request_bytes);
         body.doorbell.init(doorbell);
-        let sequence = backlog.push(&mut call.duplicate(deadline)?, deadline)?;
-        Ok(Self {
-            backlog: backlog.clone(),
-            call,
-            caller,
-            sequence,
-            serverless_since: U64::default(),
-        })
+        let (sequence, serverless_since) = Default::default();
+        Ok(Self { backlog: backlog.clone(), call, caller, sequence, serverless_since })
+    }
+
+    /// Puts a call that has been prepared in line.
+    #[inline]
+    pub fn send(&self, deadline: &Deadline<'_>) -> Result<()> {
+        self.body()?.made_at.init(sys::micros());
+        self.sequence.init(self.backlog.push(&mut self.call.duplicate(deadline)?, deadline)?);
+        Ok(())
     }
 
     /// It is an error in a forked child, which has no hold on the call.
@@ -115,6 +117,11 @@ impl Pending {
     /// Whether a server has started it, and has not finished.
     pub fn is_running(&self) -> bool {
         self.body().is_ok_and(|body| body.phase() == Phase::Running)
+    }
+
+    /// Whether no server has started it, and one still may.
+    pub fn is_waiting(&self) -> bool {
+        self.body().is_ok_and(|body| body.phase() == Phase::Waiting)
     }
 
     /// Whether [`ending`](Self::ending) would say how.
@@ -228,7 +235,7 @@ impl Pending {
         }
         body.takers_pid.init(0);
         txn.set64(&body.taker, 0);
-        txn.prepend(&mut again, |record| record.tag.init(self.sequence))?;
+        txn.prepend(&mut again, |record| record.tag.init(self.sequence.get()))?;
         channel.finish(txn);
         channel.state().arrivals.0.notify(u32::MAX);
         Ok(())
@@ -253,13 +260,18 @@ impl Pending {
                  tensorhop.stats() for who holds it, or raise TENSORHOP_BUDGET"
                     .into(),
             )),
-            _ if body.deaths.get() > self.backlog.state().retries.get() => Ok(Ending::Died),
+            _ if self.has_died() => Ok(Ending::Died),
             _ => Err(Error::NoReply(String::from(match body.takers_pid.get() {
                 _ if self.backlog.servers() == 0 => "no server is running: start one",
                 0 => "the servers were busy with other calls: wait longer, or start more",
                 _ => "its handler was still running: wait longer",
             }))),
         }
+    }
+
+    /// Whether it has ended in [`Ending::Died`].
+    pub fn has_died(&self) -> bool {
+        self.body().is_ok_and(|body| body.deaths.get() > self.backlog.state().retries.get())
     }
 
     /// That of the server which has started it, or 0.

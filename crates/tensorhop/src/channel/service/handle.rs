@@ -76,11 +76,12 @@ impl Deref for Service {
 }
 
 impl Service {
-    /// Makes a call. If a `tracker` is to follow it, add it to that.
+    /// Makes a call, which is yet to be [sent](Pending::send). If a `tracker` is to follow it, add it to
+    /// that afterwards.
     ///
     /// # Safety
     /// The draft's sources must do what [`Sources`](crate::raw::Sources) asks of them.
-    pub unsafe fn begin<T>(
+    pub unsafe fn prepare<T>(
         &self,
         draft: &Draft<'_>,
         tracker: Option<&Tracker<T>>,
@@ -88,8 +89,18 @@ impl Service {
     ) -> Result<Pending> {
         // SAFETY: the caller's.
         unsafe {
-            Pending::begin(&self.backlog, draft, tracker.map_or(0, |it| it.doorbell), deadline)
+            Pending::prepare(&self.backlog, draft, tracker.map_or(0, |it| it.doorbell), deadline)
         }
+    }
+
+    /// Makes a call that no tracker follows, and sends it.
+    ///
+    /// # Safety
+    /// As for [`prepare`](Self::prepare).
+    pub unsafe fn begin(&self, draft: &Draft<'_>, deadline: &Deadline<'_>) -> Result<Pending> {
+        // SAFETY: the caller's.
+        let call = unsafe { self.prepare::<()>(draft, None, deadline)? };
+        call.send(deadline).map(|()| call)
     }
 
     /// Makes a tracker for this process's calls.

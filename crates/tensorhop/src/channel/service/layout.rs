@@ -15,7 +15,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::roster::Roster;
-use crate::channel::base::State;
+use crate::channel::base::{CacheLine, State};
 use crate::error::Result;
 use crate::heap::Hold;
 use crate::heap::kind::{IS_PAYLOAD, Kind, OWNS_ATTACHMENTS};
@@ -33,6 +33,10 @@ pub(super) const HAS_LEFT: u64 = u64::MAX;
 #[repr(C)]
 pub(crate) struct ServiceState {
     pub(super) channel: State,
+    /// Announces the end of a call that has a doorbell.
+    pub(super) answers: CacheLine<Signal>,
+    /// While this is set, servers ring no doorbell: the service's only caller waits on `answers`.
+    pub(super) is_quiet: U32,
     /// No call with a later sequence number has ever left the list.
     pub(super) taken_up_to: U64,
     /// When the list was last searched for calls that nobody waits for, in milliseconds.

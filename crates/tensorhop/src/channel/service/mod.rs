@@ -9,3 +9,4 @@ pub(crate) mod layout;
 pub(crate) mod roster;
 pub(crate) mod server;
 pub(crate) mod tracker;
+pub(crate) mod window;

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use super::backlog::{Backlog, Liveness, Taken};
@@ -33,6 +34,8 @@ const FRESH_MICROS: u64 = 20;
 
 /// What a pipe holds by default.
 const PIPE_BYTES: u64 = 64 << 10;
+/// How long a server waits for its reply to be taken before it rings even a quiet caller.
+const QUIET_WAIT: Duration = Duration::from_micros(500);
 
 /// A call that this server has started.
 struct Started {
@@ -262,7 +265,13 @@ impl Server {
             }
         }
         if doorbells != 0 {
-            self.backlog.heap().ring(doorbells);
+            let state = self.backlog.state();
+            state.answers.0.notify(1);
+            // With the fence in `Tracker::listen`: either that sees the answer, or this sees it listen.
+            fence(SeqCst);
+            if state.is_quiet.get() == 0 {
+                self.backlog.heap().ring(doorbells);
+            }
         }
         self.slot().inspect(|slot| slot.calls.init(0));
         self.batch.clear();
@@ -287,6 +296,14 @@ impl Server {
         let (body, brief) = (CallBody::of(&call)?, || deadline.for_at_most(WATCH_PERIOD));
         let target = Target::new(backlog.channel.hold(), &body.changed, Operation::Put);
         let is_taken = || Ok(call.attached(REPLY)?.is_none().then_some(()));
+        if backlog
+            .reply_waiter
+            .until(&target, &deadline.for_at_most(QUIET_WAIT), is_taken)?
+            .is_some()
+        {
+            return Ok(());
+        }
+        backlog.heap().ring(body.doorbell.get());
         // Nobody takes it if its caller has died or dropped it. Nor does it matter with no work left.
         while backlog.reply_waiter.until(&target, &brief(), is_taken)?.is_none()
             && call.block().refs.get() > 1

@@ -2,9 +2,13 @@
 //!
 //! Calls leave a service's list in order, so only those up to the latest that has left are looked at.
 //! A wake-up therefore costs as much as the calls that servers have, however many wait.
+//!
+//! A service's only caller may also have a thread wait for answers on a futex, which takes no system call
+//! while it spins. Servers then leave the descriptor alone, until the caller listens again.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex};
 
 use super::backlog::Backlog;
@@ -12,9 +16,11 @@ use super::client::{Pending, ServerLiveness, WATCH_PERIOD};
 use crate::deadline::Deadline;
 use crate::error::Result;
 use crate::heap::descriptors::doorbells::take_ring;
-use crate::shm::fields::U64;
+use crate::heap::members::status::Operation;
+use crate::shm::fields::{U32, U64};
 use crate::sys;
 use crate::sys::kept::Kept;
+use crate::waiting::Target;
 
 /// Each call has a `T` of its caller's.
 pub struct Tracker<T> {
@@ -24,18 +30,22 @@ pub struct Tracker<T> {
     /// By sequence number. It is never locked around a wait.
     calls: Mutex<BTreeMap<u64, (Arc<Pending>, T)>>,
     checked_at: U64,
+    /// The stamp of the service's answers when `ended` last looked.
+    seen: U32,
+    /// The serial of the process that made it.
+    owner: u32,
 }
 
 impl<T> Tracker<T> {
     pub(super) fn new(backlog: &Arc<Backlog>, deadline: &Deadline<'_>) -> Result<Self> {
         let (epoll, doorbell) =
             backlog.heap().listen(backlog.channel.hold().index() % 31, deadline)?;
-        let (calls, checked_at) = Default::default();
-        Ok(Self { backlog: backlog.clone(), epoll, doorbell, calls, checked_at })
+        let ((calls, checked_at, seen), owner) = (Default::default(), backlog.heap().serial()?);
+        Ok(Self { backlog: backlog.clone(), epoll, doorbell, calls, checked_at, seen, owner })
     }
 
-    /// It becomes readable when a call may have ended. Call [`ended`](Self::ended) then, and every
-    /// [`WATCH_PERIOD`] too.
+    /// It becomes readable when a call may have ended. Call [`take_ring`](Self::take_ring) and
+    /// [`ended`](Self::ended) then, and every [`WATCH_PERIOD`] too.
     pub fn fd(&self) -> RawFd {
         self.epoll.number()
     }
@@ -45,23 +55,75 @@ impl<T> Tracker<T> {
         self.backlog.heap().ring(self.doorbell);
     }
 
+    /// Makes it unreadable again.
+    pub fn take_ring(&self) {
+        take_ring(&self.epoll);
+    }
+
+    /// Whether this is a forked child of the process whose calls it follows.
+    pub fn is_inherited(&self) -> bool {
+        self.backlog.heap().serial().ok() != Some(self.owner)
+    }
+
+    /// Stops servers from making the descriptor readable, for every caller of the service.
+    pub fn stop_listening(&self) {
+        if self.backlog.state().is_quiet.get() == 0 {
+            self.backlog.state().is_quiet.init(1);
+        }
+    }
+
+    /// Undoes that.
+    pub fn listen(&self) {
+        if self.backlog.state().is_quiet.get() != 0 {
+            self.backlog.state().is_quiet.init(0);
+            // See `Server::deliver`.
+            fence(SeqCst);
+            if self.stamp() != self.seen.get() {
+                self.wake();
+            }
+        }
+    }
+
+    /// It changes with each answer, and each [`announce`](Self::announce).
+    pub fn stamp(&self) -> u32 {
+        self.backlog.state().answers.0.stamp()
+    }
+
+    /// Ends a wait in [`await_answer`](Self::await_answer).
+    pub fn announce(&self) {
+        self.backlog.state().answers.0.notify(u32::MAX);
+    }
+
+    /// Waits until the [`stamp`](Self::stamp) is no longer `seen`, but not for long. False once the time
+    /// is up.
+    pub fn await_answer(&self, seen: u32, deadline: &Deadline<'_>) -> Result<bool> {
+        let Backlog { channel, reply_waiter, .. } = &*self.backlog;
+        let target = Target::new(channel.hold(), &self.backlog.state().answers.0, Operation::Call);
+        let has_changed = || Ok((self.stamp() != seen).then_some(()));
+        let Some(slice) = deadline.slice() else { return Ok(false) };
+        reply_waiter.until(&target, &deadline.for_at_most(slice), has_changed).and(Ok(true))
+    }
+
     /// The number of calls that it follows.
     pub fn count(&self) -> usize {
         sys::lock(&self.calls).len()
     }
 
-    /// Follows a call that was made for it.
+    /// Follows a call that was made for it, and has been sent.
     pub fn add(&self, call: &Arc<Pending>, tag: T) {
-        sys::lock(&self.calls).insert(call.sequence, (call.clone(), tag));
-        // Another thread may have answered its ring already.
+        sys::lock(&self.calls).insert(call.sequence.get(), (call.clone(), tag));
+        // Another thread may have looked for its answer already.
         if call.has_ended() {
-            self.wake();
+            self.announce();
+            if self.backlog.state().is_quiet.get() == 0 {
+                self.wake();
+            }
         }
     }
 
     /// Stops following a call.
     pub fn remove(&self, call: &Pending) -> Option<T> {
-        let removed = sys::lock(&self.calls).remove(&call.sequence);
+        let removed = sys::lock(&self.calls).remove(&call.sequence.get());
         removed.map(|(_, tag)| tag)
     }
 
@@ -88,10 +150,9 @@ impl<T> Tracker<T> {
         withdrawn.filter_map(|call| self.remove(&call)).collect()
     }
 
-    /// Makes the descriptor unreadable again, stops following the calls that have ended, and returns
-    /// their tags in the order of their ends.
+    /// Stops following the calls that have ended, and returns their tags in the order of their ends.
     pub fn ended(&self, deadline: &Deadline<'_>) -> Result<Vec<T>> {
-        take_ring(&self.epoll);
+        self.seen.init(self.stamp());
         let heap = self.backlog.heap();
         let now = sys::millis();
         let is_due = now >= self.checked_at.get() + WATCH_PERIOD.as_millis() as u64 / 2;

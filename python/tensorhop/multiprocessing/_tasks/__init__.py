@@ -1,0 +1,1 @@
+"""The one engine behind `Pool` and `ProcessPoolExecutor`: tasks as calls to a service."""

@@ -1,0 +1,94 @@
+"""Pickling a map's function once, with all that it brings along. Each chunk gets a fresh copy.
+
+One pickle of both would keep what a chunk and the function share as one object, such as an item
+that is a key in the function's table. So a chunk that shares anything mutable goes with it.
+"""
+
+import itertools
+import re
+import types
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+from ..._native import SendPolicy
+from ..._pickle import by_value, pickler
+
+_ATOMS = frozenset((int, float, complex, bool, str, bytes, type(None)))
+# A copy of one of these is as good as the object itself. What a tuple has in it counts by itself.
+_VALUES = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType)
+# What can be unpickled only once: a descriptor, a ticket, or whatever another pickler has made.
+_SINGLE_USE = re.compile(rb"resource_sharer|torch\.multiprocessing|_redeem|_load_standard")
+
+
+def _is_immutable(items: Iterable[Any]) -> bool:
+    items = list(items)
+    others = set(map(type, items)) - _ATOMS
+    inner = itertools.chain.from_iterable(it for it in items if type(it) is tuple)
+    return not others or (others == {tuple} and _is_immutable(inner))
+
+
+class _Pickle:
+    def __init__(self, obj: object, policy: SendPolicy) -> None:
+        self.memos: list[Any] = []
+        self.message = data, tensors = pickler.dumps(obj, policy, memos=self.memos)
+        pieces = [it.owner for it in tensors[-int(data) :]] if data.isdigit() else [data]
+        self.size = sum(map(len, pieces))
+        self.is_reusable = not any(map(_SINGLE_USE.search, pieces))
+        self._mutable: set[int] | None = None
+
+    def mutable(self) -> set[int]:
+        """The ids of such objects in it. The memo keeps them alive."""
+        if self._mutable is None:
+            entries = (entry for memo in self.memos for entry in memo.copy().values())
+            self._mutable = {id(it) for _, it in entries if not isinstance(it, _VALUES)}
+        return self._mutable
+
+
+class Repeated:
+    """As a task's function, it stands for `run(*leading, function, *args)`."""
+
+    def __init__(self, function: Any, run: Callable[..., Any], *leading: Any) -> None:
+        self.function, self.run, self.leading = function, run, leading
+        self.pickled: _Pickle | None = None
+        self.goes_apart = True
+
+    def request(self, args: tuple[Any, ...], policy: SendPolicy) -> Any:
+        """That of one chunk. A list is for `unpack`."""
+        if self.goes_apart and self.pickled is None:
+            self.pickled = _Pickle(self.function, policy)
+        request = self.pickled and self._apart(self.pickled, args, policy)
+        if not (request and self.pickled and self.pickled.is_reusable):
+            self.goes_apart, self.pickled = False, None
+        return request or self.together(args)
+
+    def together(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self.run, (*self.leading, self.function, *args), {}
+
+    def _apart(self, function: _Pickle, args: tuple[Any, ...], policy: SendPolicy) -> Any:
+        head = [self.run, self.leading, function.message]
+        if _is_immutable(args):
+            return [*head, args, None]
+        chunk = _Pickle(args, policy)
+        # Comparing the two costs more than pickling a smaller function again.
+        is_worthwhile = chunk.memos and chunk.size <= function.size
+        if is_worthwhile and chunk.mutable().isdisjoint(function.mutable()):
+            return [*head, None, chunk.message]
+        return None
+
+
+def unpack(run: Any, leading: Any, function: Any, args: Any, pickled_args: Any) -> tuple[Any, ...]:
+    """The request that such a list stands for."""
+    function = pickler.loads(*function)
+    return run, (*leading, function, *(pickler.loads(*pickled_args) if pickled_args else args)), {}
+
+
+def is_worth_repeating(function: Any, policy: SendPolicy, *iterables: Any) -> bool:
+    """Not for a mere name. Nor if a generator might change the function between two items."""
+    if not all(isinstance(it, Sized | itertools.repeat) for it in iterables):
+        return False
+    if type(function) is types.BuiltinFunctionType:
+        return not isinstance(function.__self__, types.ModuleType)
+    if type(function) in (types.FunctionType, type):
+        is_typed_in = policy.by_value.interactive and by_value.is_named_in_main(function)
+        return is_typed_in or by_value.is_unnamed(function)
+    return True
