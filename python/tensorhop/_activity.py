@@ -19,7 +19,7 @@ from ._patch.registry import CLEAN_EXIT
 # By the module whose code makes the channel.
 _OWNERS = {
     "torch.utils.data.dataloader": "a DataLoader",
-    "concurrent.futures.process": "an executor's results",
+    "concurrent.futures.process": "an executor",
     "multiprocessing.pool": "a pool",
 }
 

@@ -45,6 +45,32 @@ def test_a_quick_stream_is_counted_exactly_and_its_time_is_estimated(report):
     assert 0.02 * seconds < queue["pickling_and_copying_seconds"] < 1.5 * seconds
 
 
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        *(("pool", way) for way in ("get", "callback", "join")),
+        *(("executor", way) for way in ("result", "callback", "as_completed", "shutdown")),
+    ],
+)
+def test_a_pool_s_caller_is_timed_however_it_waits(report, kind, way):
+    found = report("plain.py", f"use_{kind}", repr(way))
+    (pool,), (workers,) = found["channels"], found["workers"]
+    for each in (pool, workers):
+        assert (each["kind"], each["file"], each["line"]) == (
+            kind,
+            *line_of("plain.py", f"the {kind}"),
+        )
+    assert workers["forked"] == 2 and found["not_carried"] == []
+    assert pool["messages"] == 16 and 3_200_000 <= pool["bytes"] < 3_300_000
+    assert 0.25 < waits(pool)["plain.py", "workers"] < found["seconds"] - 0.3
+    assert waits(pool)["workers", "tasks"] > 0.1
+
+
+def test_a_service_s_callers_and_servers(report):
+    (service,) = report("plain.py", "served")["channels"]
+    assert service["messages"] == 6 and waits(service)["plain.py", "servers"] > 0.25
+
+
 def test_tensorhop_s_own_channels(report):
     channels = {it["kind"]: it for it in report("plain.py", "own_channels")["channels"]}
     counts = {kind: it["messages"] for kind, it in channels.items()}

@@ -368,6 +368,20 @@ TIMED_LOADERS = Patch(
     ],
     reads=["_BaseDataLoaderIter.__init__(._num_yielded)"],
 )
+TIMED_FUTURES, TIMED_JOIN, TIMED_SHUTDOWN = (
+    Patch(
+        f"timed {name}",
+        module,
+        where="_report/callers.py",
+        why=f"{_REPORT}a caller's waits for its workers are timed.",
+        replaces=[f"{target}(...)"],
+    )
+    for name, module, target in (
+        ("futures", "concurrent.futures._base", "_create_and_install_waiters"),
+        ("join", "multiprocessing.pool", "Pool.join"),
+        ("shutdown", "concurrent.futures.process", "ProcessPoolExecutor.shutdown"),
+    )
+)
 STANDARD_QUEUES, MULTIPROCESS_QUEUES = (
     Patch(
         f"{package}'s queues",

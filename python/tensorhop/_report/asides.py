@@ -1,6 +1,5 @@
 """What tensorhop does not carry, or stands aside from."""
 
-import functools
 import sys
 from typing import Any
 
@@ -11,10 +10,10 @@ from .._patch.registry import (
     SHARED_MEMORY,
     STANDARD_QUEUES,
     TORCHS_SHARING,
-    Patch,
 )
 from .._patch.standing_aside import obstacle
 from . import places
+from .patching import wrap_when_imported
 
 _noted: set[tuple[object, ...]] = set()
 
@@ -75,10 +74,6 @@ def _torchs_sharing(_storage: object) -> None:
     _note("tensors in PyTorch's own shared memory", obstacle() or why)
 
 
-def _watch(patch: Patch, notice: Any, _module: object) -> None:
-    patch.wrap(dict.fromkeys(patch.changes, _after(notice)))
-
-
 def watch() -> None:
     for patch, notice in (
         (STANDARD_QUEUES, _standard_queue),
@@ -86,4 +81,4 @@ def watch() -> None:
         (SHARED_MEMORY, _shared_memory),
         (TORCHS_SHARING, _torchs_sharing),
     ):
-        _imports.when_imported(patch.module, functools.partial(_watch, patch, notice))
+        wrap_when_imported(patch, _after(notice))

@@ -31,6 +31,8 @@ def site(kind: str, place: Place) -> str:
 
 def origin(usual: str, kind: str) -> str:
     """For a channel that this thread is making, whose origin would be `usual`."""
+    if usual in _announced:
+        return usual
     if places.loading.place:
         return site("loader", places.loading.place)
     # An owner is named as in "a pool's tasks", and anything else by a file and a line.

@@ -4,6 +4,7 @@ The receiving side of a loop's meter has its batches. The sending side has its e
 between them: making the iterator, waiting for the first batch, and learning that there is no more.
 """
 
+import os
 import weakref
 from typing import Any
 
@@ -11,7 +12,9 @@ from .. import _native
 from .._patch.registry import TIMED_LOADERS
 from . import channels, places
 
-_PLACE, _SITE = "_tensorhop_place", "_tensorhop_site"
+_PLACE = "_tensorhop_place"
+# By the id of the iterator. An attribute would go along in a fork.
+_meters: dict[int, _native.Meter] = {}
 # By the id of its dataset.
 _latest: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -42,7 +45,10 @@ def _timing_the_start(standard: Any) -> Any:
             places.loading.place = outer
             meter.end(began, True, 1)
         # A subclass may have a generator instead.
-        getattr(iterator, "__dict__", {})[_SITE] = site
+        if hasattr(iterator, "_num_yielded"):
+            if id(iterator) not in _meters:
+                weakref.finalize(iterator, _meters.pop, id(iterator), None).atexit = False
+            _meters[id(iterator)] = meter
         return iterator
 
     return __iter__
@@ -50,9 +56,7 @@ def _timing_the_start(standard: Any) -> Any:
 
 def _timing_each_batch(standard: Any) -> Any:
     def __next__(self: Any) -> Any:
-        site = getattr(self, _SITE, None)
-        meter: _native.Meter | None = site and channels.meter_for(site, "loop")
-        if not meter:
+        if (meter := _meters.get(id(self))) is None:
             return standard(self)
         is_between_epochs, began = not self._num_yielded, meter.begin()
         try:
@@ -70,6 +74,7 @@ def _timing_each_batch(standard: Any) -> Any:
 
 
 def watch(_module: object) -> None:
+    os.register_at_fork(after_in_child=_meters.clear)
     TIMED_LOADERS.wrap(
         {
             "DataLoader.__init__": _noting_its_line,

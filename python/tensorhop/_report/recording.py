@@ -4,7 +4,7 @@ import atexit
 
 from .. import _imports, _journal
 from .._patch.registry import TIMED_LOADERS
-from . import asides, channels, loaders, workers
+from . import asides, callers, channels, loaders, workers
 
 
 def _note_exit() -> None:
@@ -15,6 +15,7 @@ def _note_exit() -> None:
 def start() -> None:
     channels.start()
     workers.watch()
+    callers.watch()
     asides.watch()
     _imports.when_imported(TIMED_LOADERS.module, loaders.watch)
     atexit.register(_note_exit)

@@ -311,7 +311,9 @@ def _engine_of(executor: Any) -> Manager | None:
         return engine
     if not _may_take_over(executor):
         return None
-    engine = Manager(Tasks(executor._mp_context, "an executor's tasks"), executor)
+    # That queue was made with the executor, so under `--report` it knows the program's line.
+    origin = executor._result_queue._figures().origin
+    engine = Manager(Tasks(executor._mp_context, origin), executor)
     executor._call_queue, executor._work_ids = engine, _WorkIds(engine)
     return engine
 

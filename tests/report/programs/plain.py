@@ -11,9 +11,10 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 FORK, SPAWN = mp.get_context("fork"), mp.get_context("spawn")
+TASKS = [bytes(100_000)] * 16
 
 
 def run_all(target, *args, count=1, context=FORK):
@@ -91,11 +92,26 @@ def nap(data):
     return data
 
 
-def pooled(kind):
-    with FORK.Pool(2) if kind == "pool" else ProcessPoolExecutor(2, FORK) as pool:  # the pool
+def use_pool(way):
+    with FORK.Pool(2) as pool:  # the pool
         time.sleep(0.3)
-        options = {"chunksize": 1}
-        assert len(list(pool.map(nap, [bytes(100_000)] * 12, **options))) == 12
+        if way == "join":
+            pool.map_async(nap, TASKS, 1)
+            pool.close(), pool.join()
+        else:
+            pool.map_async(nap, TASKS, 1, len if way == "callback" else None).get()
+
+
+def use_executor(way):
+    with ProcessPoolExecutor(2, FORK) as executor:  # the executor
+        futures = [executor.submit(nap, TASKS[0])]
+        time.sleep(0.4)
+        futures += [executor.submit(nap, task) for task in TASKS[1:]]
+        if way == "callback":
+            futures[-1].add_done_callback(id)
+        if way != "shutdown":
+            for future in as_completed(futures) if way == "as_completed" else futures:
+                future.result()
 
 
 def served():

@@ -224,9 +224,9 @@ impl Channel {
     /// `None` once it is released.
     fn _figures(&self) -> Option<Figures> {
         let inner = lock(&self.inner).clone()?;
-        let raw::ChannelCensus { id, name, depth, puts, .. } =
+        let raw::ChannelCensus { id, name, depth, puts, origin, .. } =
             inner.channel().ok()?.describe().ok()?;
-        Some(Figures { id, name, depth, puts })
+        Some(Figures { id, name, depth, puts, origin })
     }
 }
 
@@ -237,6 +237,7 @@ pub struct Figures {
     name: Option<String>,
     depth: u32,
     puts: u64,
+    origin: String,
 }
 
 /// Holds a lasting name of any kind, and what is in it.

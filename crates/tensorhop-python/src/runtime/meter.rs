@@ -55,7 +55,7 @@ pub struct Side {
     /// Pickling and copying, or the reverse.
     work_nanos: AtomicU64,
     wait_nanos: AtomicU64,
-    /// When a wait that Python code times began, for a process that is killed in it.
+    /// When a long wait began, for a process that is killed in it.
     waiting_since: AtomicU64,
     /// How many more messages go untimed.
     to_skip: AtomicU64,
@@ -66,6 +66,19 @@ pub struct Side {
 impl Side {
     pub fn begin_wait(&'static self) -> Waiting {
         Waiting { side: self, began: nanos() }
+    }
+
+    /// For a wait that is not cut into short sleeps. Returns the time.
+    pub fn begin_long_wait(&self) -> u64 {
+        let began = nanos();
+        self.waiting_since.store(began, Relaxed);
+        began
+    }
+
+    /// Adds its time to `side`.
+    pub fn end_long_wait(&self, began: u64, side: &'static Side) {
+        Waiting { side, began }.end();
+        self.waiting_since.store(0, Relaxed);
     }
 
     #[inline]
@@ -196,16 +209,13 @@ impl Meter {
 
     /// Begins a wait that happens in Python code, and returns the time.
     fn begin(&self) -> u64 {
-        let began = nanos();
-        self.receiving().waiting_since.store(began, Relaxed);
-        began
+        self.receiving().begin_long_wait()
     }
 
     /// Adds that wait, and a number of messages, to one side.
     fn end(&self, began: u64, is_sending: bool, messages: u64) {
         let side = if is_sending { self.sending() } else { self.receiving() };
-        Waiting { side, began }.end();
+        self.receiving().end_long_wait(began, side);
         add(&side.messages, messages);
-        self.receiving().waiting_since.store(0, Relaxed);
     }
 }

@@ -6,6 +6,7 @@ import select
 import threading
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ... import _native
@@ -72,7 +73,9 @@ class Waiters(list[Any]):
         try:
             self.append(bell)
             follower.watch(bell)
-            return any(is_ready() for _ in attempts(timeout, math.inf, sleep))
+            return any(
+                is_ready() for _ in attempts(timeout, math.inf, partial(follower.timed, sleep))
+            )
         finally:
             follower.watched.discard(bell)
             self.remove(bell)

@@ -1,12 +1,15 @@
 """The future of a call. Importing this imports `logging`, and so registers an exit handler."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import _base
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
-from typing import Any
+from typing import Any, TypeVar
 
 from ... import _native
 from .following import Follower
+
+T = TypeVar("T")
 
 _UNFINISHED = (PENDING, RUNNING)
 
@@ -49,19 +52,23 @@ class Future(_base.Future[Any]):
                 self._need_thread()
         return timeout
 
+    def _timed(self, wait: Callable[[float | None], T]) -> Callable[[float | None], T]:
+        return functools.partial(follower.timed, wait) if (follower := self._follower) else wait
+
     def result(self, timeout: float | None = None) -> Any:
         try:
             if self._state in _UNFINISHED:
                 timeout = self._await(timeout)
             if self._state is FINISHED and self._exception is None:
                 return self._result
-            return super().result(timeout)
+            return self._timed(super().result)(timeout)
         finally:
             # The exception's traceback has this frame.
             del self
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._await(timeout))
+        timeout = self._await(timeout)
+        return self._timed(super().exception)(timeout)
 
     def done(self) -> bool:
         if follower := self._follower:

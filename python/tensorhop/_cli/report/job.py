@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ... import _journal
+from ..._waiting import attempts
 
 Record = dict[str, Any]
 # Two of the native `Side`, without the words that are its own business.
 _METER = struct.Struct("5Q24x5Q24x")
 _NANOS = 1e9
+_LAST_WRITE_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -79,6 +81,7 @@ class Job:
     ended: float = 0.0
     status: int = 0
     cores: int = 0
+    is_complete: bool = True
     processes: list[Process] = field(default_factory=list)
     # The latest process of each pid.
     by_pid: dict[int, Process] = field(default_factory=dict)
@@ -99,10 +102,6 @@ class Job:
     def seconds(self) -> float:
         return self.ended - self.began
 
-    @property
-    def is_complete(self) -> bool:
-        return os.fstat(self.journal).st_size == self._offset <= _journal.MOST_BYTES
-
     def catch_up(self) -> None:
         for record, counters, end in _journal.read(self.journal, self._offset):
             self._take(record, counters)
@@ -114,7 +113,13 @@ class Job:
 
     def finish(self, status: int) -> None:
         self.status, self.ended = status, time.monotonic()
-        self.catch_up()
+        # A process that outlives the job, as a resource tracker does, may be writing still.
+        size = os.lseek(self.journal, 0, os.SEEK_END)
+        for _ in attempts(_LAST_WRITE_SECONDS, 0.001):
+            self.catch_up()
+            if self._offset >= size:
+                break
+        self.is_complete = size <= min(self._offset, _journal.MOST_BYTES)
         for process in list(self.living):
             self.note_end(process, self.ended)
         self._explain_repeated_firsts()

@@ -8,7 +8,6 @@ from typing import Any
 from ... import __version__
 from .job import Job, Process, Record, Use
 
-_CALLED = ("pool", "executor", "service")
 _FIRST_CHILD = "the first shows a template what to import"
 
 
@@ -158,7 +157,8 @@ def _called(kind: str, uses: list[Use]) -> tuple[Record, list[Wait]]:
     caller = _names(callers, "callers")
     server, task = ("servers", "calls") if kind == "service" else ("workers", "tasks")
     return figures, [
-        (caller, server, callers, _to_receive),
+        # One that uses callbacks or asyncio has no waits to measure.
+        (caller, server, [it for it in callers if _to_receive(it)], _to_receive),
         (server, task, servers, _to_receive),
         (server, f"{caller} to take results", [it for it in servers if _to_send(it)], _to_send),
     ]
@@ -187,8 +187,10 @@ def _channel(job: Job, site: str, uses: list[Use]) -> Record:
     kind = (about := describe(job, site, uses))["kind"]
     if kind == "loader":
         figures, waits = _loader(site, uses)
+    elif kind == "service" or any(it.role == "server" for it in uses):
+        figures, waits = _called(kind, uses)
     else:
-        figures, waits = _called(kind, uses) if kind in _CALLED else _stream(uses)
+        figures, waits = _stream(uses)
     return {
         **about,
         **figures,

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use pyo3::prelude::*;
-use pyo3::types::PySet;
+use pyo3::types::{PySet, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use tensorhop::raw::{self, Deadline, WATCH_PERIOD, lock};
 
@@ -189,6 +189,19 @@ impl Tracker {
         if tracker.has_waiter.load(Relaxed) {
             tracker.inner.announce();
         }
+        outcome
+    }
+
+    /// Calls `wait`, which waits for calls to end in some other way, so that the report has its time.
+    #[pyo3(signature = (wait, *args))]
+    fn timed<'py>(
+        &self,
+        wait: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let began = self.receipts.map(|side| (side, side.begin_long_wait()));
+        let outcome = wait.call1(args);
+        began.inspect(|&(side, began)| side.end_long_wait(began, side));
         outcome
     }
 
