@@ -118,7 +118,9 @@ def test_without_the_variable_nothing_is_imported(python, tmp_path):
 
 
 def test_another_value_is_explained_once(python):
-    output, errors = outputs(python, "whose.py", TENSORHOP="true")
+    output, errors = outputs(
+        python, "-c", WHOSE_LOCK.replace("mp.Lock", "mp.get_context('fork').Lock"), TENSORHOP="true"
+    )
     assert output == "multiprocessing\n" and errors.count("set it to 1 or 0") == 1
 
 

@@ -27,7 +27,7 @@ def test_a_queue_is_known_by_its_line_in_every_process(report, method):
     assert waits(queue)["produce", "plain.py to receive"] < 0.2
     assert 0 < queue["pickling_and_copying_seconds"] < 0.2
     (workers,) = found["workers"]
-    assert workers["started"] == workers["forked" if method == "'fork'" else "cold"] == 1
+    assert workers["started"] == workers["cold" if method == "'spawn'" else "forked"] == 1
     assert workers["starting_seconds"] > 0 and found["not_carried"] == []
 
 
@@ -84,6 +84,11 @@ def test_children_are_warm_but_for_the_first(report, method):
     assert (workers["warm"], workers["cold"]) == (2, 1)
     assert "the first" in workers["cold_because"][0]["why"]
     assert workers["ending_seconds"] > 0
+
+
+def test_the_children_of_a_fork_server_that_has_preloaded_are_forked(report):
+    (workers,) = report("spawning.py", "forkserver", env={"PRELOAD": "numpy"})["workers"]
+    assert workers["forked"] == 3
 
 
 def test_a_changing_environment_is_named_as_the_cause(report):

@@ -14,6 +14,10 @@ from .._start.lesson import NOTHING_HEAVY, lessons_of
 from .._start.libraries import HEAVY
 from . import asides, channels, places
 
+_FORK, _FORK_SERVER = "multiprocessing.popen_fork", "multiprocessing.forkserver"
+_TEMPLATE = "tensorhop._start.child"
+_libraries_at_fork: list[str] = []
+
 
 def _timing_start(standard: Any) -> Any:
     def start(self: Any) -> None:
@@ -62,11 +66,20 @@ def _how_it_began() -> dict[str, object]:
     """Only the child knows, since a warm one may have started again as a real one."""
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)]
     # A forked child has its parent's frames too, above that of the fork.
-    launchers = ("multiprocessing.popen_fork", "tensorhop._start.child")
-    launcher = next((it for it in modules if it in launchers), None)
-    if launcher == launchers[0]:
+    if next((it for it in modules if it in (_FORK, _TEMPLATE)), None) == _TEMPLATE:
+        return {"how": "warm"}
+    # A fork server may have imported the libraries, as newer Pythons' do with the main module.
+    if _FORK in modules or (_FORK_SERVER in modules and _libraries() == _libraries_at_fork):
         return {"how": "forked", "inherited_bytes": _anonymous_bytes()}
-    return {"how": "warm"} if launcher else {"how": "cold", "why": _why_cold()}
+    return {"how": "cold", "why": _why_cold()}
+
+
+def _libraries() -> list[str]:
+    return [name for name in HEAVY if name in sys.modules]
+
+
+def _note_fork() -> None:
+    _libraries_at_fork[:] = _libraries()
 
 
 def _anonymous_bytes() -> int:
@@ -81,7 +94,7 @@ def _why_cold() -> str:
     if own and not own.is_useless:
         return ""
     if not (lesson := own or next(iter(lessons), None)):
-        if any(name in sys.modules for name in HEAVY):
+        if _libraries():
             return "their parent had not imported their libraries, or launches them its own way"
         return NOTHING_HEAVY
     if lesson.reason and (lesson.is_useless or lesson.status == "warm"):
@@ -92,6 +105,7 @@ def _why_cold() -> str:
 
 
 def watch() -> None:
+    os.register_at_fork(after_in_child=_note_fork)
     TIMED_WORKERS.wrap(
         {
             "BaseProcess.start": _timing_start,

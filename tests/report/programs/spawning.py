@@ -12,6 +12,7 @@ import sys
 import numpy  # noqa: F401
 
 if __name__ == "__main__":
+    mp.set_forkserver_preload(os.environ.get("PRELOAD", "").split())
     for number in range(3):
         if sys.argv[2:]:
             os.environ[sys.argv[2]] = str(number)
