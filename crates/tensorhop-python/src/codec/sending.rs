@@ -48,6 +48,9 @@ pub fn send_encoded<'py, T>(
             deliver(&Draft { views, body, sources }, deadline)
         });
         if let Some(delivered) = outcome? {
+            if !views.is_empty() {
+                raw::suit_openmp_to_crowding();
+            }
             if uses_cuda {
                 raw::after_cuda_send(&call.deadline());
             }

@@ -1,9 +1,9 @@
 //! What `tensorhop._start` needs and Python does not offer: forks, adoption, and a short exit.
 
-use std::ffi::{CStr, OsStr, OsString, c_int, c_ulong, c_void};
+use std::ffi::{CString, OsString, c_int, c_ulong};
 use std::hash::BuildHasher;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
@@ -185,17 +185,8 @@ pub fn digests(dicts: &Bound<'_, PyList>) -> Vec<u64> {
 /// The paths of the shared libraries that are loaded, oldest first.
 #[pyfunction]
 pub fn shared_libraries() -> Vec<OsString> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
-        // SAFETY: the loader gives a valid entry, and `to` is the vector below.
-        let (name, paths) =
-            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *to.cast::<Vec<OsString>>()) };
-        paths.push(OsStr::from_bytes(name.to_bytes()).to_owned());
-        0
-    }
-    let mut paths = Vec::new();
-    // SAFETY: see `note`.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
+    let as_path = |path: CString| OsString::from_vec(path.into_bytes());
+    tensorhop::raw::loaded_libraries().into_iter().map(as_path).collect()
 }
 
 /// Runs an object's `__del__`, or its type's equivalent, unless that has run. It never runs again.

@@ -1,4 +1,4 @@
-//! The memory limits of this process's cgroup and its ancestors, and the room left under them.
+//! The limits of this process's cgroup and its ancestors, and the room left under them.
 //!
 //! The files are read afresh each time, because a limit can change and a process can be moved.
 
@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use super::fork::Gate;
 use super::limits::{machine_memory, number};
 
+const MOUNT: &str = "/sys/fs/cgroup";
 /// How long the finding that there is no limit is believed.
 const UNLIMITED_FOR_MS: u64 = 1000;
 /// One part in this many of a group's usage is taken to be kernel memory that cannot be reclaimed,
@@ -20,7 +21,6 @@ static IS_LIMITED: AtomicBool = AtomicBool::new(false);
 static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
 
 struct Files {
-    mount: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
     /// The lines of `memory.stat` that count page cache, which the kernel can take back.
@@ -30,7 +30,6 @@ struct Files {
 }
 
 const V1: Files = Files {
-    mount: "/sys/fs/cgroup/memory",
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cache: ["total_inactive_file", "total_active_file"],
@@ -39,7 +38,6 @@ const V1: Files = Files {
     slab: |folder, _| number(&folder.join("memory.kmem.usage_in_bytes")),
 };
 const V2: Files = Files {
-    mount: "/sys/fs/cgroup",
     // Past `memory.high` nobody is killed, but the whole group is slowed to a crawl.
     limits: &["memory.max", "memory.high"],
     usage: "memory.current",
@@ -68,25 +66,47 @@ impl Group {
     }
 }
 
+/// Those of this process's group and its ancestors that may have a controller's files, and whether each is
+/// of version 2.
+fn folders(controller: &str) -> Vec<(bool, PathBuf)> {
+    let (membership, mount) =
+        (read_to_string("/proc/self/cgroup").unwrap_or_default(), Path::new(MOUNT));
+    let hierarchies =
+        membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+            ("", path) => Some((true, mount.to_owned(), path)),
+            (kinds, path) => kinds
+                .split(',')
+                .any(|k| k == controller)
+                .then(|| (false, mount.join(controller), path)),
+        });
+    // A container mounts its own group as the root, which the last ancestor covers.
+    let of_hierarchy = |(is_unified, root, path): (bool, PathBuf, &str)| {
+        let groups = Path::new(path.trim_start_matches('/')).ancestors();
+        Vec::from_iter(groups.map(|group| (is_unified, root.join(group))))
+    };
+    hierarchies.flat_map(of_hierarchy).collect()
+}
+
+/// How often those groups have used up their quota of processor time.
+pub(super) fn throttlings() -> u64 {
+    let _gate = Gate::enter();
+    let count =
+        |folder: PathBuf| line(&read_to_string(folder.join("cpu.stat")).ok()?, "nr_throttled");
+    folders("cpu").into_iter().filter_map(|(_, folder)| count(folder)).sum()
+}
+
 /// The least `measure` among the groups that allow less than the machine has.
 fn least(measure: fn(&Group) -> Option<u64>) -> Option<u64> {
     // A child forked meanwhile would be left with an open file.
     let _gate = Gate::enter();
     SEARCHED_AT.store(super::millis(), Relaxed);
-    let (membership, machine) = (read_to_string("/proc/self/cgroup").ok()?, machine_memory());
-    let hierarchies =
-        membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
-            ("", path) => Some((&V2, path)),
-            (kinds, path) => kinds.split(',').any(|k| k == "memory").then_some((&V1, path)),
-        });
-    // A container mounts its own group as the root, which the last ancestor covers.
-    let groups: Vec<_> = hierarchies
-        .flat_map(|(files, path)| {
-            Path::new(path.trim_start_matches('/')).ancestors().filter_map(move |group| {
-                let folder = Path::new(files.mount).join(group);
-                let limits = files.limits.iter().filter_map(|name| number(&folder.join(name)));
-                Some(Group { limit: limits.min()?, folder, files })
-            })
+    let machine = machine_memory();
+    let groups: Vec<_> = folders("memory")
+        .into_iter()
+        .filter_map(|(is_unified, folder)| {
+            let files = if is_unified { &V2 } else { &V1 };
+            let limits = files.limits.iter().filter_map(|name| number(&folder.join(name)));
+            Some(Group { limit: limits.min()?, folder, files })
         })
         .filter(|group| group.limit < machine)
         .collect();

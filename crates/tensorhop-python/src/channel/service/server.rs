@@ -62,6 +62,7 @@ impl Server {
     /// Gives a call of the batch its reply, or with `has_failed` an account of its failure.
     #[pyo3(signature = (index, obj, has_failed = false))]
     fn answer(&mut self, index: usize, obj: &Bound<'_, PyAny>, has_failed: bool) -> PyResult<()> {
+        raw::suit_openmp_to_crowding();
         let call = self.call(obj.py(), Meter::sending);
         let (policy, server) = (self.policy, RefCell::new(self.inner()?));
         self.pipe_bytes = send(&call, obj, policy, |draft, deadline| {

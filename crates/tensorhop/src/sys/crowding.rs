@@ -1,0 +1,87 @@
+//! Whether others want the processor time that this process uses.
+//!
+//! The kernel counts how often it has taken a core from a thread that could have gone on. With nobody
+//! else to run, that hardly happens. With a rival, it happens at the end of each time slice.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::{cgroup, millis};
+
+/// A thread is judged by at least this much of its processor time.
+const SAMPLE_MICROS: u64 = 20_000;
+/// The most processor time between two preemptions of a thread that has a rival. Slices last up to 4 ms.
+const RIVAL_MICROS: u64 = 5_000;
+const THREAD_LOOK_MS: u64 = 20;
+const QUOTA_LOOK_MS: u64 = 250;
+/// For this long after a cgroup has used up its quota, that counts as scarce.
+const QUOTA_SCARCE_MS: u64 = 2000;
+
+/// What a thread or a process has used.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub(super) micros: u64,
+    pub(super) preemptions: u64,
+}
+
+impl Usage {
+    /// `who` is as for `getrusage`.
+    pub(super) fn of(who: libc::c_int) -> Self {
+        // SAFETY: it is plain data, which the call only writes.
+        let usage = unsafe {
+            let mut usage = std::mem::zeroed::<libc::rusage>();
+            libc::getrusage(who, &mut usage);
+            usage
+        };
+        let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+        let preemptions = usage.ru_nivcsw as u64;
+        Self { micros: micros(usage.ru_utime) + micros(usage.ru_stime), preemptions }
+    }
+
+    /// The counts begin again in a forked child, where this then gives all that the child has used.
+    pub(super) fn since(self, earlier: Self) -> Self {
+        let micros = self.micros.checked_sub(earlier.micros);
+        let both = micros.zip(self.preemptions.checked_sub(earlier.preemptions));
+        both.map_or(self, |(micros, preemptions)| Self { micros, preemptions })
+    }
+
+    /// Whether it was preempted at least once for every so many microseconds.
+    pub(super) fn is_preempted_every(self, micros: u64) -> bool {
+        self.preemptions * micros >= self.micros
+    }
+}
+
+fn thread_has_a_rival(now: u64) -> bool {
+    thread_local!(static LAST: Cell<(u64, Usage, bool)> = Cell::default());
+    let (looked_at, before, had_rival) = LAST.get();
+    if now < looked_at + THREAD_LOOK_MS {
+        return had_rival;
+    }
+    let usage = Usage::of(libc::RUSAGE_THREAD);
+    LAST.set(match usage.since(before) {
+        sample if sample.micros < SAMPLE_MICROS => (now, before, had_rival),
+        sample => (now, usage, sample.is_preempted_every(RIVAL_MICROS)),
+    });
+    LAST.get().2
+}
+
+fn quota_is_scarce(now: u64) -> bool {
+    static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
+    static THROTTLINGS: AtomicU64 = AtomicU64::new(u64::MAX);
+    static SCARCE_UNTIL: AtomicU64 = AtomicU64::new(0);
+    if now >= LOOKED_AT.load(Relaxed) + QUOTA_LOOK_MS {
+        LOOKED_AT.store(now, Relaxed);
+        let count = cgroup::throttlings();
+        if THROTTLINGS.swap(count, Relaxed) < count {
+            SCARCE_UNTIL.store(now + QUOTA_SCARCE_MS, Relaxed);
+        }
+    }
+    now < SCARCE_UNTIL.load(Relaxed)
+}
+
+/// Whether time that this thread wastes is lost to others, for want of a core or of quota.
+pub(super) fn is_time_scarce() -> bool {
+    let now = millis();
+    thread_has_a_rival(now) || quota_is_scarce(now)
+}
