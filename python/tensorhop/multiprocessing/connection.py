@@ -42,9 +42,8 @@ class Connection(connection.Connection):
     def send(self, obj: object) -> None:
         if not (self._handle is not None and self._writable and _is_usual(self)):
             return _send(self, obj)  # type: ignore[no-any-return]
-        if _native.is_small_and_plain(obj):
-            return _native.write_pickle(self._handle, [pickle.dumps(obj)], None)
-        send_under(self, obj, None)
+        if not _native.write_small(self._handle, obj):
+            send_under(self, obj, None)
 
     def recv(self) -> Any:
         """Return the next object. After a transient error, it is the next again."""
@@ -57,7 +56,7 @@ class Connection(connection.Connection):
             _send_bytes(self, buf)
 
     def _recv_bytes(self, maxsize: int | None = None) -> Any:
-        if not _has_usual_bytes(self):
+        if not has_usual_bytes(self):
             return _recv_bytes(self, maxsize)
         if (message := _take(self, maxsize)) is None:
             return None
@@ -91,7 +90,7 @@ _TICKETS, _SHORT = tickets.__name__.encode(), 4096
 _NOT_PICKLED = ("_anchor", "_unread", "_by_value")
 
 
-def _has_usual_bytes(end: Any) -> bool:
+def has_usual_bytes(end: Any) -> bool:
     """False if the program has a subclass, or has replaced how a connection reads or writes."""
     return (
         type(end) in _OURS
@@ -104,7 +103,7 @@ def _has_usual_bytes(end: Any) -> bool:
 
 def _is_usual(end: Connection) -> bool:
     """Whether the standard `send` and `recv` would call nothing of the program's own."""
-    is_usual = _has_usual_bytes(end) and own_pickling.is_usual_in(connection)
+    is_usual = has_usual_bytes(end) and own_pickling.is_usual_in(connection)
     return is_usual and (end._anchor is not None or heap_serves())
 
 
@@ -144,7 +143,7 @@ def _take(end: Connection, maxsize: int | None = None) -> Any:
 
 def _open(end: Connection, message: Any) -> Any:
     if type(message) is bytes and len(message) < _SHORT and _TICKETS not in message:
-        return pickle.loads(message)
+        return _native.load_small(message)
     try:
         return tickets.load(pickle.loads if type(message) is bytes else tickets.unpickle, message)
     except BaseException as error:

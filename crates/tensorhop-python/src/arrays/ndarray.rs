@@ -176,8 +176,7 @@ impl Buffers {
         if layout.is_empty() || !layout.is_contiguous() {
             return array.call_method0(intern!(py, "__reduce__")).map(Some);
         }
-        let known = self.dtypes.iter().position(|(_, ours)| *ours == view.dtype);
-        let name = &self.names[known.expect("the view is of this table")];
+        let name = self.name_of(view);
         let data = match is_large {
             true => PICKLE_BUFFER.import(py, "pickle", "PickleBuffer")?.call1((array,))?,
             false => PyByteArray::from(&array.call_method0(intern!(py, "tobytes"))?)?.into_any(),
@@ -188,6 +187,12 @@ impl Buffers {
             false => (&self.copy, (Reduced(over_bytes.into_py_any(py)?),)).into_bound_py_any(py),
         };
         reduced.map(Some)
+    }
+
+    /// The `str` of the dtype of a view that `describe` has given.
+    pub fn name_of(&self, view: &View) -> &Py<PyAny> {
+        let known = self.dtypes.iter().position(|(_, ours)| *ours == view.dtype);
+        &self.names[known.expect("the view is of this table")]
     }
 
     pub fn describe(&self, array: &Bound<'_, PyAny>) -> PyResult<Option<View>> {

@@ -79,9 +79,14 @@ pub fn item<'py>(
     }
 }
 
-pub fn unpickle<'py>(py: Python<'py>, pickle: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+/// `pickle.loads`.
+pub fn unpickler(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     static LOADS: Cached = Cached::new();
-    LOADS.import(py, "pickle", "loads")?.call1((PyBytes::new(py, pickle),))
+    LOADS.import(py, "pickle", "loads")
+}
+
+pub fn unpickle<'py>(py: Python<'py>, pickle: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    unpickler(py)?.call1((PyBytes::new(py, pickle),))
 }
 
 /// Messages repeat their keys, and a `str` that is used again needs no allocation and no new hash.

@@ -9,9 +9,10 @@ use std::time::Duration;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyBrokenPipeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::PyList;
 use tensorhop::raw::{self, Deadline, Draft, Handoff, Operation};
 
+use super::small;
 use super::tickets::Anchor;
 use super::wire::End;
 use crate::arrays::type_tags::OWN_BLOCK_BYTES;
@@ -86,30 +87,9 @@ pub fn read_message(py: Python<'_>, fd: u32, limit: Option<f64>) -> PyResult<Bou
     HeapPickle::after(start.as_bytes(), &decode::build(&call, contents)?)?.into_bound_py_any(py)
 }
 
-/// Whether `object` is a few scalars and short texts in plain containers, which no reducer can affect.
+/// Sends an object if it is [small](small::dumps), and says whether it was.
 #[pyfunction]
-pub fn is_small_and_plain(object: &Bound<'_, PyAny>) -> bool {
-    fits(object, &mut 256)
-}
-
-/// Each object takes one from `room`, and text one more for each 64 characters.
-fn fits(object: &Bound<'_, PyAny>, room: &mut usize) -> bool {
-    let is_text =
-        object.is_exact_instance_of::<PyString>() || object.is_exact_instance_of::<PyBytes>();
-    let cost = 1 + if is_text { object.len().unwrap_or(0) / 64 } else { 0 };
-    let Some(left) = room.checked_sub(cost) else { return false };
-    *room = left;
-    if let Ok(tuple) = object.cast_exact::<PyTuple>() {
-        tuple.iter().all(|item| fits(&item, room))
-    } else if let Ok(list) = object.cast_exact::<PyList>() {
-        list.iter().all(|item| fits(&item, room))
-    } else if let Ok(dict) = object.cast_exact::<PyDict>() {
-        dict.iter().all(|(key, value)| fits(&key, room) && fits(&value, room))
-    } else {
-        is_text
-            || object.is_none()
-            || object.is_exact_instance_of::<PyInt>()
-            || object.is_exact_instance_of::<PyFloat>()
-            || object.is_exact_instance_of::<PyBool>()
-    }
+pub fn write_small(fd: u32, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let Some(pickle) = small::dumps(object)? else { return Ok(false) };
+    End::new(object.py(), fd, Operation::Send).write(Some(pickle.len()), [&*pickle]).and(Ok(true))
 }
