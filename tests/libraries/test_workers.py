@@ -32,8 +32,18 @@ def test_stable_baselines(reports, method):
 
 
 @pytest.mark.parametrize("backend", ["default", "multiprocessing"])
-def test_joblib_gets_the_same_results_and_carries_its_own_data(reports, backend):
-    """Both backends pickle for themselves, and write the bytes to a pipe."""
+def test_joblib(reports, backend):
+    """Its `multiprocessing` backend pickles for itself, and writes the bytes to a pipe."""
     plain, installed = both(reports, "map_joblib.py", backend)
     assert (plain["have_tensorhop"], installed["have_tensorhop"]) == ([False], [True])
-    assert installed["piped"] >= 1 and installed["in_heap"] == 0
+    assert installed["piped"] < 0.05 if backend == "default" else installed["piped"] >= 1
+
+
+def test_joblibs_results_are_what_its_own_reducers_make_of_them(reports):
+    both(reports, "joblib_results.py")
+
+
+def test_joblibs_workers_start_warm_and_are_as_real_ones(reports):
+    plain, installed = both(reports, "start_joblib.py")
+    assert plain["draws"] == installed["draws"] == 3
+    assert installed["start"].startswith("warm") and "sklearn" in installed["start"]

@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import _imports, _journal
 from .._torch import patches
-from .registry import CONTEXTS, OWN_MODULES, PIPES, POOLS, PROCESSES, Patch
+from .registry import CONTEXTS, LOKY_RESULTS, OWN_MODULES, PIPES, POOLS, PROCESSES, Patch
 
 # Python imports the `sitecustomize` in there as it starts.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -57,6 +57,7 @@ def _plant_everywhere(multiprocessing: Any) -> None:
     _plant_in_contexts(multiprocessing)
     _imports.when_imported("multiprocessing.connection", _plant_in_connection)
     _imports.when_imported("multiprocessing.pool", _plant_in_pool)
+    _imports.when_imported("joblib", _plant_in_joblib)
     _imports.when_imported(OWN_MODULES.module, _uncover_before_main)
 
 
@@ -125,6 +126,11 @@ def _plant_in_connection(connection: Any) -> None:
 def _plant_in_pool(_pool: Any) -> None:
     if POOLS.is_standard("Pool._setup_queues") and not POOLS.is_applied:
         _plant(POOLS, {"Pool._setup_queues": "setup_queues"})
+
+
+def _plant_in_joblib(_joblib: Any) -> None:
+    if all(map(LOKY_RESULTS.is_standard, LOKY_RESULTS.changes)):
+        _plant(LOKY_RESULTS, dict.fromkeys(LOKY_RESULTS.changes, "_joblib.put"))
 
 
 def _rebind(pairs: list[tuple[object, object]]) -> None:

@@ -223,6 +223,21 @@ EXECUTORS = Patch(
         "_base.Future.__init__(._condition, ._state, ._result, ._exception, ._waiters)",
     ],
 )
+LOKY_RESULTS = Patch(
+    "joblib's results",
+    "joblib.externals.loky.backend",
+    where="multiprocessing/_joblib.py",
+    why="After `install`, the large results of joblib's default backend go through the heap.",
+    replaces=["queues.SimpleQueue.put(._reducers, ._wlock, ._writer, .send_bytes, .dumps)"],
+    reads=["reduction.get_loky_pickler()", "reduction.dump(obj, file, reducers, protocol)"],
+)
+LOKY_LAUNCH = Patch(
+    "joblib's workers",
+    "joblib.externals.loky.backend.fork_exec",
+    where="_start/loky.py",
+    why="The workers of joblib's default backend come from a template too.",
+    replaces=["fork_exec(cmd, keep_fds, env)"],
+)
 MANAGERS = Patch(
     "managers",
     "multiprocessing.managers",

@@ -4,12 +4,12 @@ from multiprocessing import connection as standard
 from multiprocessing import reduction
 from typing import Any
 
-from ..multiprocessing import _processes, connection
+from ..multiprocessing import _joblib, _processes, connection
 from ..multiprocessing.context import BaseContext
 from ..multiprocessing.pool._pipes import setup_queues
 from .registry import PIPES, PROCESSES
 
-__all__ = ["BaseContext", "connection", "setup_queues", "start"]
+__all__ = ["BaseContext", "_joblib", "connection", "setup_queues", "start"]
 
 # What each child takes along in its configuration.
 CHILDREN_CONFIG: dict[str, object] = {}

@@ -24,7 +24,7 @@ _SPAWN_MAIN = re.compile(
 )
 _SERVER_MAIN = "from multiprocessing.forkserver import main; "
 # What one message can carry, less the standard streams.
-_MOST_FDS = 250
+MOST_FDS = 250
 _starting = threading.local()
 _server_pid: int | None = None
 
@@ -42,6 +42,11 @@ def of(process: Any) -> Iterator[None]:
         getattr(process._popen, "__dict__", {}).pop(datasets.KEPT_FOR_CHILD, None)
 
 
+def being_started() -> Any:
+    """The process that this thread is starting, if that might come from a template."""
+    return getattr(_starting, "process", None)
+
+
 @functools.cache
 def _patch() -> bool:
     for name in (LAUNCH.module, DRAWS.module):
@@ -51,7 +56,7 @@ def _patch() -> bool:
     return fits and LAUNCH.wrap({"spawnv_passfds": lambda old: functools.partial(_launch, old)})
 
 
-def _call(module: str, function: str, *args: object) -> str:
+def statement(module: str, function: str, *args: object) -> str:
     """A statement that calls a function of this package in a new interpreter."""
     loader = f"__import__('importlib.machinery').machinery.SourceFileLoader('boot', {_BOOT!r})"
     boot = f"(lambda it: exec({loader}.get_code('boot'), it) or it)({{'__file__': {_BOOT!r}}})"
@@ -71,9 +76,9 @@ def _leads(process: Any) -> list[str]:
 
 
 def _order(fds: Any, details: object) -> Order | None:
-    process = getattr(_starting, "process", None)
+    process = being_started()
     is_standard = all(map(PREPARATION.is_standard, ("get_preparation_data", "get_command_line")))
-    if not process or not is_standard or len(fds) > _MOST_FDS:
+    if not process or not is_standard or len(fds) > MOST_FDS:
         return None
     if os.fsdecode(spawn.get_executable()) != sys.executable:
         return None
@@ -87,7 +92,7 @@ def _order(fds: Any, details: object) -> Order | None:
 
 
 def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) -> int:
-    if getattr(_starting, "process", None) is None or "-c" not in args:
+    if being_started() is None or "-c" not in args:
         return standard(path, args, passfds)
     at = args.index("-c") + 1
 
@@ -96,7 +101,7 @@ def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) ->
 
     if _SERVER_MAIN in args[at] and _order([], None) and FORK_SERVER.is_applied:
         global _server_pid
-        _server_pid = launch(f"{_call('fork_server', 'install')}; {args[at]}", passfds)
+        _server_pid = launch(f"{statement('fork_server', 'install')}; {args[at]}", passfds)
         return _server_pid
     if not (found := _SPAWN_MAIN.fullmatch(args[at])):
         return standard(path, args, passfds)
@@ -104,14 +109,32 @@ def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) ->
     if not (order := _order(passfds, details)):
         return standard(path, args, passfds)
 
-    def launch_keeper(control: int, lesson: int, mask: list[int]) -> int:
-        return launch(_call("template", "main", control, lesson, mask), [control, lesson])
+    def first(lesson_fd: int) -> str:
+        return f"{statement('learner', 'learn', lesson_fd)}; {args[at]}"
 
-    with starter.family_for(order, args[:at]) as (family, is_first):
+    return launch_warm(order, args[:at], launch, first, "template") or standard(path, args, passfds)
+
+
+def launch_warm(
+    order: Order,
+    flags: object,
+    launch: Callable[[str, list[int]], int],
+    first: Callable[[int], str],
+    keeper: str,
+) -> int | None:
+    """Return the pid of a child that learns, or comes from a template. None if neither will do.
+
+    `launch` runs a program with some descriptors. `first` gives the program of a child that
+    learns, and `keeper` is the module whose `main` makes a template.
+    """
+
+    def launch_keeper(control: int, lesson: int, mask: list[int]) -> int:
+        return launch(statement(keeper, "main", control, lesson, mask), [control, lesson])
+
+    with starter.family_for(order, flags) as (family, is_first):
         if family and is_first:
-            fd = family.lesson.fd
             try:
-                pid = launch(f"{_call('learner', 'learn', fd)}; {args[at]}", [*passfds, fd])
+                pid = launch(first(family.lesson.fd), [*order.fds, family.lesson.fd])
             except BaseException:
                 family.lesson.write("end", "the first child could not be started")
                 raise
@@ -120,7 +143,7 @@ def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) ->
         if family and (child := family.fork(order, launch_keeper)):
             child[1].close()
             return child[0]
-    return standard(path, args, passfds)
+    return None
 
 
 def _patch_fork_server(_module: object) -> None:

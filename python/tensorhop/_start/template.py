@@ -147,7 +147,7 @@ def serve(control_fd: int, lesson_fd: int, mask: list[int]) -> Request:
     return Request(stock, leaving, link, fields)
 
 
-class _Spawn:
+class Spawn:
     def __init__(self, request: Request) -> None:
         self.command, self.environment, self.pipe_fd, self.tracker_fd = request.details
         self.leaving = request.leaving
@@ -169,7 +169,7 @@ class _Spawn:
 
 def main(control_fd: int, lesson_fd: int, mask: list[int]) -> NoReturn:
     """The keeper's program, for the children of `spawn`."""
-    sys.exit(run(serve(control_fd, lesson_fd, mask), _Spawn))
+    sys.exit(run(serve(control_fd, lesson_fd, mask), Spawn))
 
 
 def run(request: Request, method: Callable[[Request], child.Method]) -> int:

@@ -25,7 +25,7 @@ from typing import Any
 
 from .. import _imports
 from .._channels.base import prepare_to_send
-from .._patch.registry import EXECUTORS
+from .._patch.registry import EXECUTORS, LOKY_LAUNCH
 from .._torch import patches as _torch_patches
 from . import _processes, _standard
 from ._prctl import _get_thread_name as _get_thread_name
@@ -113,6 +113,7 @@ def _load_all() -> None:
     _imports.when_imported(EXECUTORS.module, _patch_executors)
     _imports.load("multiprocessing._managers")
     _imports.load("_start.spawning")
+    _imports.when_imported(LOKY_LAUNCH.module, _imports.load("_start.loky").patch)
     _imports.load("_start.datasets")
     with contextlib.suppress(ImportError):  # Some builds of Python have no ctypes.
         _imports.load("multiprocessing.sharedctypes")
