@@ -1,5 +1,7 @@
 """On any doubt a child is really spawned, and whatever its modules do happens just once."""
 
+import sys
+
 import pytest
 
 HUGE_PAGES = """
@@ -54,6 +56,17 @@ def test_a_change_that_a_library_could_notice(script, change, reason):
     top = f"if __name__ != '__main__':\n    {change}\nimport numpy"
     main = f"assert not ask(int)[0] and not ask(int)[0] and {reason!r} in verdict(), verdict()"
     script(main, top)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="it has no InterpreterPoolExecutor")
+def test_other_interpreters_are_not_watched(script):
+    top = """
+import numpy
+from concurrent.futures import InterpreterPoolExecutor
+with InterpreterPoolExecutor(3) as pool:
+    list(pool.map(exec, ["for i in range(100_000): id(i)"] * 3))
+"""
+    script("assert ask(int)[1] == ask(int)[1] == 0", top)
 
 
 def test_a_child_that_does_not_import_the_library(script):

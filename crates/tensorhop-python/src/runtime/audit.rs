@@ -4,7 +4,8 @@
 //! of `copy.deepcopy`. This one is in C, and returns at once.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -21,10 +22,15 @@ unsafe extern "C" {
 
 /// Its one item is the function to call.
 static CURRENT: Cached<Py<PyList>> = Cached::new();
-static IS_ON: AtomicBool = AtomicBool::new(false);
+/// The interpreter that the function belongs to, or null while there is none. A hook in C is called in
+/// every interpreter, and the others have their own GIL and allocator.
+static WATCHED: AtomicPtr<ffi::PyInterpreterState> = AtomicPtr::new(null_mut());
 
 unsafe extern "C" fn hook(event: *const c_char, args: *mut ffi::PyObject, _: *mut c_void) -> c_int {
-    let Some(current) = CURRENT.get().filter(|_| IS_ON.load(Relaxed)) else { return 0 };
+    let watched = WATCHED.load(Relaxed);
+    // SAFETY: CPython calls this on a thread that is attached to an interpreter.
+    let is_on = !watched.is_null() && watched == unsafe { ffi::PyInterpreterState_Get() };
+    let Some(current) = CURRENT.get().filter(|_| is_on) else { return 0 };
     Python::attach(|py| {
         // SAFETY: CPython passes the event's name and a tuple.
         let (event, args) = unsafe { (CStr::from_ptr(event), Borrowed::from_ptr(py, args)) };
@@ -40,13 +46,16 @@ pub fn set_audit_hook(function: &Bound<'_, PyAny>) -> PyResult<()> {
     let py = function.py();
     let add = || {
         // SAFETY: this library is never unloaded.
-        match unsafe { PySys_AddAuditHook(hook, std::ptr::null_mut()) } {
+        match unsafe { PySys_AddAuditHook(hook, null_mut()) } {
             0 => Ok(PyList::new(py, [py.None()])?.unbind()),
             _ => Err(PyErr::fetch(py)),
         }
     };
-    IS_ON.store(false, Relaxed);
+    WATCHED.store(null_mut(), Relaxed);
     CURRENT.get_or_make(py, add)?.bind(py).set_item(0, function)?;
-    IS_ON.store(!function.is_none(), Relaxed);
+    if !function.is_none() {
+        // SAFETY: this thread is attached.
+        WATCHED.store(unsafe { ffi::PyInterpreterState_Get() }, Relaxed);
+    }
     Ok(())
 }
