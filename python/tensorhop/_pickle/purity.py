@@ -179,6 +179,8 @@ class _Reach:
         owner = getattr(obj, "__self__", None)
         # A library's decorator calls the program's function.
         parts = [getattr(obj, "__wrapped__", None), None if inspect.ismodule(owner) else owner]
+        if type(registry := getattr(obj, "registry", None)) is types.MappingProxyType:
+            parts += registry.values()  # Those of `functools.singledispatch`.
         is_closure = type(obj) is types.FunctionType and "<" in obj.__code__.co_qualname
         return parts + _captured(obj) if is_closure and "__wrapped__" not in vars(obj) else parts
 

@@ -41,6 +41,14 @@ def _record_once(x):
     _record(x)
 
 
+@functools.singledispatch
+def _record_by_type(x):
+    pass
+
+
+_record_by_type.register(int, _record)
+
+
 class _Widget:
     made = 0
 
@@ -63,7 +71,7 @@ def _tasks_that_call_named_code():
         yield lambda x, named=named: named(x)
     yield from (lambda x: _Widget(x), lambda x: _Log.note(x), lambda x: _count_in_tools(x))
     yield from (lambda x: TOOLS.seen.append(x), lambda x: random.random())
-    yield functools.partial(_record, lambda: None)
+    yield from (functools.partial(_record, lambda: None), lambda x: _record_by_type(x))
 
 
 def _tasks():
