@@ -18,6 +18,7 @@ from support.command import RUN
         "a_backlog_keeps_its_order_count_and_bound",
         "a_pool_that_lasts_until_the_end",
         "others_count_a_backlog",
+        "a_child_is_joined_before_it_is_read_beside_backlogs",
         "small_messages_fill_a_pipe",
         "imports_fail_before_the_first_use",
         "imports_fail_after_the_first_use",

@@ -347,6 +347,28 @@ def many_queues_have_a_backlog(size, count):
         assert [queue.get() for _ in range(count)] == [(number, data) for number in range(count)]
 
 
+def a_child_is_joined_before_it_is_read_beside_backlogs():
+    import multiprocessing
+
+    os.environ["TENSORHOP_BUDGET"], data = "32MiB", bytes(1 << 16)
+    context = multiprocessing.get_context("fork")
+    queues = [context.Queue() for _ in range(20)]
+    for queue in queues:
+        queue.cancel_join_thread()
+        for _ in range(40):
+            queue.put_nowait(data)
+    for items in ([bytes(60000)], [*range(500)]):
+        queue = context.Queue()
+        (child := context.Process(target=_put_each, args=(queue, items), daemon=True)).start()
+        child.join(10)
+        print(child.exitcode, [queue.get() for _ in items] == items)
+
+
+def _put_each(queue, items):
+    for item in items:
+        queue.put(item)
+
+
 def _square(x):
     return x * x
 

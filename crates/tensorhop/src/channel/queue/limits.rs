@@ -9,6 +9,9 @@ use crate::heap::holds::list::{ListTxn, Removed};
 use crate::message::open::bytes_of;
 use crate::report::{NOT_FREED, OrReport};
 
+/// What a pipe holds, with room for the ways in which a message can be longer than its pickle.
+const PIPE_BYTES: u64 = 96 << 10;
+
 pub(super) fn full() -> Error {
     Error::Full("the queue is full".into())
 }
@@ -37,12 +40,19 @@ impl Queue {
     /// Refuses a copy that would leave the heap less room than that limit. The sender can keep the
     /// message instead, so it need not wait for memory. And however many queues have a backlog, each can
     /// still take the small message that sends a reader to the sender.
+    ///
+    /// What a pipe would hold may use half of that room. A standard sender exits with that much unread,
+    /// so a program may join it before it reads.
     #[inline]
     pub(super) fn leave_room_in_heap(&self, bytes: u64) -> Result<()> {
         // Adding up the heap costs more than a small message does, so it is done once for so many bytes.
         const STEP: u64 = 16 << 10;
         let (heap, queued) = (self.channel.heap(), self.channel.bytes());
-        let is_short = || heap.room() < bytes + self.channel.maxbytes();
+        let is_short = || {
+            let overhead = u64::from(self.depth()) * self.bytes_of_each().unwrap_or(0);
+            let fits_a_pipe = queued.saturating_sub(overhead) + bytes <= PIPE_BYTES;
+            heap.room() < bytes + self.channel.maxbytes() / if fits_a_pipe { 2 } else { 1 }
+        };
         if queued % STEP + bytes < STEP || !is_short() {
             return Ok(());
         }
