@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 
 use crate::abi::*;
-use crate::entry::{State, call};
+use crate::entry::{State, call, export};
 
 #[derive(Clone, Copy)]
 pub struct Context {
@@ -69,86 +69,60 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(out: Ptr<usize>, device: i32) -> Code {
-    call("cuDevicePrimaryCtxRetain", |s| {
+export! {
+    fn cuDevicePrimaryCtxRetain(out: Ptr<usize>, device: i32) = |s| {
         let id = s.device(device)?.primary.unwrap_or_else(|| s.new_context(device));
         s.device(device)?.primary = Some(id);
         let now = s.now;
         s.contexts.get_mut(&id).ok_or(UNKNOWN)?.life.get_or_insert(now);
         out.set(id)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: Ptr<u32>, active: Ptr<i32>) -> Code {
-    call("cuDevicePrimaryCtxGetState", |s| {
+    fn cuDevicePrimaryCtxGetState(device: i32, flags: Ptr<u32>, active: Ptr<i32>) = |s| {
         let primary = s.device(device)?.primary;
         active.set(primary.is_some_and(|id| s.contexts[&id].life.is_some()).into())?;
         flags.set(0)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxReset_v2(device: i32) -> Code {
-    call("cuDevicePrimaryCtxReset_v2", |s| {
+    fn cuDevicePrimaryCtxReset_v2(device: i32) = |s| {
         let Some(id) = s.device(device)?.primary else { return Ok(()) };
         s.contexts.get_mut(&id).ok_or(UNKNOWN)?.life = None;
         s.streams.forget(id);
         s.memory.forget(id)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxGetId(id: usize, out: Ptr<usize>) -> Code {
-    call("cuCtxGetId", |s| {
+    fn cuCtxGetId(id: usize, out: Ptr<usize>) = |s| {
         out.set(s.contexts.get(&id).ok_or(INVALID_CONTEXT)?.life.ok_or(CONTEXT_IS_DESTROYED)?)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxCreate_v2(out: Ptr<usize>, _flags: u32, device: i32) -> Code {
-    call("cuCtxCreate_v2", |s| {
+    fn cuCtxCreate_v2(out: Ptr<usize>, _flags: u32, device: i32) = |s| {
         s.device(device)?;
         let id = s.new_context(device);
         out.set(id).map(|()| stack(|stack| stack.push(id)))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxGetCurrent(out: Ptr<usize>) -> Code {
-    call("cuCtxGetCurrent", |s| out.set(s.current().map_or(0, |context| context.id)))
-}
+    fn cuCtxGetCurrent(out: Ptr<usize>) = |s| out.set(s.current().map_or(0, |context| context.id));
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxSetCurrent(id: usize) -> Code {
-    call("cuCtxSetCurrent", |s| {
+    fn cuCtxSetCurrent(id: usize) = |s| {
         ensure(id == 0 || s.contexts.contains_key(&id), INVALID_CONTEXT)?;
         stack(Vec::pop);
         stack(|stack| stack.extend((id != 0).then_some(id)));
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxPushCurrent_v2(id: usize) -> Code {
-    call("cuCtxPushCurrent_v2", |s| {
+    fn cuCtxPushCurrent_v2(id: usize) = |s| {
         ensure(s.contexts.contains_key(&id), INVALID_CONTEXT)?;
         stack(|stack| stack.push(id));
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxPopCurrent_v2(out: Ptr<usize>) -> Code {
-    call("cuCtxPopCurrent_v2", |s| {
+    fn cuCtxPopCurrent_v2(out: Ptr<usize>) = |s| {
         let id = s.current().map_or_else(|| s.context(), Ok)?.id;
         stack(Vec::pop);
         if out.is_null() { Ok(()) } else { out.set(id) }
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxGetDevice(out: Ptr<i32>) -> Code {
-    call("cuCtxGetDevice", |s| out.set(s.current().map_or_else(|| s.context(), Ok)?.device))
+    fn cuCtxGetDevice(out: Ptr<i32>) = |s| {
+        out.set(s.current().map_or_else(|| s.context(), Ok)?.device)
+    };
 }

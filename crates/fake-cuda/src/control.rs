@@ -1,12 +1,12 @@
 //! The functions that only tests call. The crate's documentation describes them.
 
 use crate::abi::*;
-use crate::entry::{RESUMED, State, control};
+use crate::entry::{RESUMED, State, control, export};
 use crate::memory::Kind;
 use crate::os;
 use crate::stream::{PER_THREAD, Stream};
 
-fn command(name: &'static str, body: impl FnOnce(&mut State) -> Result) -> Code {
+fn call(name: &'static str, body: impl FnOnce(&mut State) -> Result) -> Code {
     control(name, body).err().unwrap_or(0)
 }
 
@@ -16,17 +16,13 @@ fn resume(stream: &mut Stream) {
     RESUMED.notify_all();
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeStreamPause(stream: usize) -> Code {
-    command("fakeStreamPause", |s| {
+export! {
+    fn fakeStreamPause(stream: usize) = |s| {
         let now = s.new_id();
         s.stream(stream).map(|stream| _ = stream.paused_at.get_or_insert(now))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeStreamResume(stream: usize) -> Code {
-    command("fakeStreamResume", |s| {
+    fn fakeStreamResume(stream: usize) = |s| {
         if stream != PER_THREAD {
             return s.stream(stream).map(resume);
         }
@@ -35,43 +31,31 @@ extern "C" fn fakeStreamResume(stream: usize) -> Code {
         let own = s.streams.all.iter_mut().filter(|(key, _)| (key.0, key.1) == (context, stream));
         own.for_each(|(_, stream)| resume(stream));
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeStreamSetCapturing(stream: usize, on: i32) -> Code {
-    command("fakeStreamSetCapturing", |s| {
+    fn fakeStreamSetCapturing(stream: usize, on: i32) = |s| {
         s.stream(stream).map(|stream| stream.captor = (on != 0).then(os::thread_id))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeFailNext(function: Ptr<u8>, code: Code) -> Code {
-    command("fakeFailNext", |s| {
+    fn fakeFailNext(function: Ptr<u8>, code: Code) = |s| {
         ensure(code > 0, INVALID_VALUE)?;
         s.faults.entry(function.text()?).or_default().push_back(code);
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeFailContext(code: Code) -> Code {
-    command("fakeFailContext", |s| {
+    fn fakeFailContext(code: Code) = |s| {
         ensure(code > 0, INVALID_VALUE)?;
         let context = s.context()?.id;
         s.streams.all.retain(|key, _| key.0 != context);
         s.streams.failures.insert(context, code);
         RESUMED.notify_all();
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn fakeRefusePeers(on: i32) -> Code {
-    command("fakeRefusePeers", |s| {
+    fn fakeRefusePeers(on: i32) = |s| {
         s.refuses_peers = on != 0;
         Ok(())
-    })
+    };
 }
 
 #[unsafe(no_mangle)]

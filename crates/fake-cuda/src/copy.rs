@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Release};
 
 use crate::abi::*;
-use crate::entry::{State, call};
+use crate::entry::{State, call, export};
 use crate::memory::{Kind, READ, READ_WRITE, Region, span};
 use crate::stream::Work;
 
@@ -66,28 +66,24 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: usize) -> Code {
-    call("cuMemcpyDtoDAsync_v2", |s| {
+export! {
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: usize) = |s| {
         let source = s.accessible(span(from, size)?, READ)?;
         let touches = vec![source, s.accessible(span(to, size)?, READ_WRITE)?];
         // SAFETY: both ranges were checked.
         let run = move || unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
-}
+    };
 
-/// Each side is checked in the context that is named for it.
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyPeerAsync(
-    to: usize,
-    to_context: usize,
-    from: usize,
-    from_context: usize,
-    size: usize,
-    stream: usize,
-) -> Code {
-    call("cuMemcpyPeerAsync", |s| {
+    /// Each side is checked in the context that is named for it.
+    fn cuMemcpyPeerAsync(
+        to: usize,
+        to_context: usize,
+        from: usize,
+        from_context: usize,
+        size: usize,
+        stream: usize,
+    ) = |s| {
         let touches = vec![
             s.within(from_context, |s| s.accessible(span(from, size)?, READ))?,
             s.within(to_context, |s| s.accessible(span(to, size)?, READ_WRITE))?,
@@ -95,12 +91,9 @@ extern "C" fn cuMemcpyPeerAsync(
         // SAFETY: both ranges were checked.
         let run = move || unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpy2DAsync_v2(copy: Ptr<Copy2D>, stream: usize) -> Code {
-    call("cuMemcpy2DAsync_v2", |s| {
+    fn cuMemcpy2DAsync_v2(copy: Ptr<Copy2D>, stream: usize) = |s| {
         s.stream(stream)?;
         let Copy2D { from, to, width, height } = copy.get()?;
         if width == 0 || height == 0 {
@@ -116,46 +109,34 @@ extern "C" fn cuMemcpy2DAsync_v2(copy: Ptr<Copy2D>, stream: usize) -> Code {
             }
         };
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyHtoD_v2(to: usize, from: *const u8, size: usize) -> Code {
-    call("cuMemcpyHtoD_v2", |s| {
+    fn cuMemcpyHtoD_v2(to: usize, from: *const u8, size: usize) = |s| {
         s.accessible(span(to, size)?, READ_WRITE)?;
         ensure(size == 0 || !from.is_null(), INVALID_VALUE)?;
         s.synchronise(0)?;
         // SAFETY: the device range was checked, and the C caller vouches for the host's.
         unsafe { ptr::copy(from, to as *mut u8, size) };
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: usize, size: usize) -> Code {
-    call("cuMemcpyDtoH_v2", |s| {
+    fn cuMemcpyDtoH_v2(to: *mut u8, from: usize, size: usize) = |s| {
         s.accessible(span(from, size)?, READ)?;
         ensure(size == 0 || !to.is_null(), INVALID_VALUE)?;
         s.synchronise(0)?;
         // SAFETY: the device range was checked, and the C caller vouches for the host's.
         unsafe { ptr::copy(from as *const u8, to, size) };
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(to: usize, byte: u8, size: usize, stream: usize) -> Code {
-    call("cuMemsetD8Async", |s| {
+    fn cuMemsetD8Async(to: usize, byte: u8, size: usize, stream: usize) = |s| {
         let touches = vec![s.accessible(span(to, size)?, READ_WRITE)?];
         // SAFETY: the range was checked.
         let run = move || unsafe { ptr::write_bytes(to as *mut u8, byte, size) };
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamWriteValue64_v2(stream: usize, to: usize, value: u64, flags: u32) -> Code {
-    call("cuStreamWriteValue64_v2", |s| {
+    fn cuStreamWriteValue64_v2(stream: usize, to: usize, value: u64, flags: u32) = |s| {
         if !matches!(s.region(to)?, Some(Region { kind: Kind::Host { .. }, .. })) {
             return s.violation(INVALID_VALUE, "the address is not registered host memory");
         }
@@ -165,5 +146,5 @@ extern "C" fn cuStreamWriteValue64_v2(stream: usize, to: usize, value: u64, flag
         // SAFETY: the word is aligned and registered, and the C caller keeps it mapped meanwhile.
         let run = move || unsafe { AtomicU64::from_ptr(to as *mut u64) }.store(value, Release);
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
+    };
 }

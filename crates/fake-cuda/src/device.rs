@@ -3,7 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::abi::*;
-use crate::entry::{INITIALISED, State, call, early};
+use crate::entry::{INITIALISED, State, call, export};
+
+/// The devices in the machine.
+pub const INSTALLED: u8 = 2;
 
 pub struct Device {
     /// Its index in the machine, which is the same in every process.
@@ -15,10 +18,6 @@ pub struct Device {
 
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
-}
-
-pub fn installed() -> u8 {
-    setting("FAKE_CUDA_DEVICES").unwrap_or(2)
 }
 
 pub fn are_peers() -> bool {
@@ -37,7 +36,7 @@ pub fn uuid_text(physical: u8) -> String {
 
 /// The list ends at the first entry that does not name exactly one device.
 fn visible() -> Vec<u8> {
-    let all = 0..installed();
+    let all = 0..INSTALLED;
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return all.collect() };
     let find = |entry: &str| {
         let by_uuid = |i| entry.starts_with("GPU-") && uuid_text(i).starts_with(entry);
@@ -60,9 +59,8 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuInit(flags: u32) -> Code {
-    early("cuInit", |s| {
+export! {
+    fn cuInit(flags: u32) = |s| {
         ensure(flags == 0, INVALID_VALUE)?;
         if s.devices.is_empty() {
             let list = visible();
@@ -74,53 +72,38 @@ extern "C" fn cuInit(flags: u32) -> Code {
             INITIALISED.store(true, SeqCst);
         }
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDriverGetVersion(out: Ptr<i32>) -> Code {
-    early("cuDriverGetVersion", |_| out.set(setting("FAKE_CUDA_VERSION").unwrap_or(13000)))
-}
+    fn cuDriverGetVersion(out: Ptr<i32>) = |_| {
+        out.set(setting("FAKE_CUDA_VERSION").unwrap_or(13000))
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuGetErrorName(code: Code, out: Ptr<*const u8>) -> Code {
-    early("cuGetErrorName", |_| {
+    fn cuGetErrorName(code: Code, out: Ptr<*const u8>) = |_| {
         let name = error_name(code);
         out.set(name.map_or(std::ptr::null(), str::as_ptr))?;
         ensure(name.is_some(), INVALID_VALUE)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetCount(out: Ptr<i32>) -> Code {
-    call("cuDeviceGetCount", |s| out.set(s.devices.len() as i32))
-}
+    fn cuDeviceGetCount(out: Ptr<i32>) = |s| out.set(s.devices.len() as i32);
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGet(out: Ptr<i32>, ordinal: i32) -> Code {
-    call("cuDeviceGet", |s| s.device(ordinal).and_then(|_| out.set(ordinal)))
-}
+    fn cuDeviceGet(out: Ptr<i32>, ordinal: i32) = |s| {
+        s.device(ordinal).and_then(|_| out.set(ordinal))
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) -> Code {
-    call("cuDeviceGetUuid_v2", |s| out.set(uuid(s.device(device)?.physical)))
-}
+    fn cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) = |s| {
+        out.set(uuid(s.device(device)?.physical))
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceCanAccessPeer(out: Ptr<i32>, device: i32, peer: i32) -> Code {
-    call("cuDeviceCanAccessPeer", |s| {
+    fn cuDeviceCanAccessPeer(out: Ptr<i32>, device: i32, peer: i32) = |s| {
         s.device(device)?;
         s.device(peer)?;
         out.set((device != peer && are_peers()).into())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetName(out: Ptr<u8>, len: i32, device: i32) -> Code {
-    call("cuDeviceGetName", |s| {
+    fn cuDeviceGetName(out: Ptr<u8>, len: i32, device: i32) = |s| {
         ensure(len > 0, INVALID_VALUE)?;
         let mut name = format!("Fake GPU {}", s.device(device)?.physical);
         name.truncate(len as usize - 1);
         out.fill((name + "\0").as_bytes())
-    })
+    };
 }

@@ -112,16 +112,27 @@ pub fn logged(name: &'static str, mut body: impl FnMut(&mut State) -> Result) ->
     catch_unwind(AssertUnwindSafe(run)).unwrap_or(UNKNOWN)
 }
 
-/// Runs a driver call that works before `cuInit`.
-pub fn early(name: &'static str, mut body: impl FnMut(&mut State) -> Result) -> Code {
+/// Runs a driver call.
+pub fn call(name: &'static str, mut body: impl FnMut(&mut State) -> Result) -> Code {
     logged(name, |s| match name {
-        _ if !s.forked => body(s),
-        "cuInit" | "cuDeviceGetCount" => Err(NOT_INITIALIZED),
-        _ => s.violation(NOT_INITIALIZED, "called in the fork of an initialised process"),
+        "cuInit" | "cuDeviceGetCount" if s.forked => Err(NOT_INITIALIZED),
+        _ if s.forked => {
+            s.violation(NOT_INITIALIZED, "called in the fork of an initialised process")
+        }
+        "cuInit" | "cuDriverGetVersion" | "cuGetErrorName" => body(s),
+        _ if s.devices.is_empty() => Err(NOT_INITIALIZED),
+        _ => body(s),
     })
 }
 
-/// Runs an ordinary driver call.
-pub fn call(name: &'static str, mut body: impl FnMut(&mut State) -> Result) -> Code {
-    early(name, |s| if s.devices.is_empty() { Err(NOT_INITIALIZED) } else { body(s) })
+/// Exports C functions. Each passes its name and its body to the `call` that is in scope.
+macro_rules! export {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:tt)*) = $body:expr;)*) => {$(
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument)*) -> Code {
+            call(stringify!($name), $body)
+        }
+    )*};
 }
+pub(crate) use export;

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use crate::abi::*;
-use crate::entry::call;
+use crate::entry::{call, export};
 use crate::memory::{Kind, READ_WRITE, Region};
 use crate::os;
 
@@ -38,9 +38,8 @@ impl Handle {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuIpcGetMemHandle(out: Ptr<Handle>, address: usize) -> Code {
-    call("cuIpcGetMemHandle", |s| {
+export! {
+    fn cuIpcGetMemHandle(out: Ptr<Handle>, address: usize) = |s| {
         let device = s.context()?.device;
         let physical = s.device(device)?.physical;
         let Some(Region { kind: Kind::Allocated { file, .. }, .. }) = s.region(address)? else {
@@ -50,12 +49,9 @@ extern "C" fn cuIpcGetMemHandle(out: Ptr<Handle>, address: usize) -> Code {
         let (pid, fd) = (std::process::id(), file.as_raw_fd());
         let (filesystem, inode) = (metadata.dev(), metadata.ino());
         out.set(Handle { magic: MAGIC, pid, fd, filesystem, inode, physical, unused: [0; 31] })
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuIpcOpenMemHandle_v2(out: Ptr<usize>, handle: Handle, flags: u32) -> Code {
-    call("cuIpcOpenMemHandle_v2", |s| {
+    fn cuIpcOpenMemHandle_v2(out: Ptr<usize>, handle: Handle, flags: u32) = |s| {
         let context = s.context()?;
         ensure(handle.magic == MAGIC && flags <= 1 && !out.is_null(), INVALID_VALUE)?;
         ensure(handle.pid != std::process::id(), INVALID_CONTEXT)?;
@@ -75,12 +71,9 @@ extern "C" fn cuIpcOpenMemHandle_v2(out: Ptr<usize>, handle: Handle, flags: u32)
         let kind = Kind::Opened { inode: handle.inode, count: 1 };
         s.add_region(start..start + size, READ_WRITE, kind)?;
         out.set(start)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuIpcCloseMemHandle(start: usize) -> Code {
-    call("cuIpcCloseMemHandle", |s| {
+    fn cuIpcCloseMemHandle(start: usize) = |s| {
         let range = s.whole(start, |kind| matches!(kind, Kind::Opened { .. }))?;
         if let Some(Region { kind: Kind::Opened { count: count @ 2.., .. }, .. }) =
             s.memory.regions.get_mut(&start)
@@ -90,5 +83,5 @@ extern "C" fn cuIpcCloseMemHandle(start: usize) -> Code {
         }
         s.drain(range.clone())?;
         s.remove_region(&range).map(|()| os::unreserve(start, range.len()))
-    })
+    };
 }

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use crate::abi::*;
-use crate::entry::{State, call};
+use crate::entry::{State, call, export};
 use crate::memory::{READ, READ_WRITE, span};
 use crate::stream::Work;
 
@@ -41,37 +41,30 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuModuleLoadData(out: Ptr<usize>, image: Ptr<u8>) -> Code {
-    call("cuModuleLoadData", |s| {
+export! {
+    fn cuModuleLoadData(out: Ptr<usize>, image: Ptr<u8>) = |s| {
         ensure(image.text()?.contains(".entry gather("), INVALID_VALUE)?;
         s.synchronise_context()?;
         out.set(s.context()?.life.ok_or(UNKNOWN)?)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuModuleGetFunction(out: Ptr<usize>, module: usize, name: Ptr<u8>) -> Code {
-    call("cuModuleGetFunction", |s| {
+    fn cuModuleGetFunction(out: Ptr<usize>, module: usize, name: Ptr<u8>) = |s| {
         ensure(name.text()? == "gather", INVALID_VALUE)?;
         s.check_own(module).and_then(|()| out.set(module))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuLaunchKernel(
-    function: usize,
-    blocks: u32,
-    _grid_y: u32,
-    _grid_z: u32,
-    threads: u32,
-    _block_y: u32,
-    _block_z: u32,
-    _shared_bytes: u32,
-    stream: usize,
-    arguments: Ptr<Ptr<u32>>,
-) -> Code {
-    call("cuLaunchKernel", |s| {
+    fn cuLaunchKernel(
+        function: usize,
+        blocks: u32,
+        _grid_y: u32,
+        _grid_z: u32,
+        threads: u32,
+        _block_y: u32,
+        _block_z: u32,
+        _shared_bytes: u32,
+        stream: usize,
+        arguments: Ptr<Ptr<u32>>,
+    ) = |s| {
         s.check_own(function)?;
         let (halves, count) = (arguments.at(0)?, arguments.at(1)?.get()?);
         let word =
@@ -107,5 +100,5 @@ extern "C" fn cuLaunchKernel(
             }
         };
         s.submit(stream, Work { touches, run: Box::new(run) })
-    })
+    };
 }

@@ -1,12 +1,11 @@
 //! A fake NVIDIA driver, **for tests only**. It imitates tensorhop's one kernel, and its timings mean nothing.
 //!
 //! Symlink the library as `libcuda.so.1`, and copy it as `libnvidia-ml.so.1`, into a folder on
-//! `LD_LIBRARY_PATH`. Device memory is host memory, so a test can read a device pointer directly.
-//! Each allocation keeps one `memfd` open until it is freed, or released and unmapped.
+//! `LD_LIBRARY_PATH`. It has two devices. Their memory is host memory, so a test can read a device
+//! pointer directly. Each allocation keeps one `memfd` open until it is freed, or released and unmapped.
 //!
 //! | variable | meaning |
 //! |---|---|
-//! | `FAKE_CUDA_DEVICES` | Devices in the machine; 2 by default. |
 //! | `CUDA_VISIBLE_DEVICES` | Indices, UUIDs or UUID prefixes, read by `cuInit`. NVML ignores it. |
 //! | `FAKE_CUDA_PEERS` | 1 if the devices can reach each other's memory; 0 by default, as on most GeForce machines. |
 //! | `FAKE_CUDA_MEMORY` | Bytes that a process may allocate on each device; 1 GiB by default. |

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use crate::abi::*;
 use crate::context::Context;
-use crate::entry::{State, call};
+use crate::entry::{State, call, export};
 use crate::{os, vmm};
 
 pub const READ: i32 = libc::PROT_READ;
@@ -89,15 +89,11 @@ impl Memory {
 }
 
 impl State {
-    fn available(&mut self, device: i32) -> Result<usize> {
+    pub fn charge(&mut self, device: i32, size: usize) -> Result<Arc<Charge>> {
         self.memory.charges.retain(|charge| charge.strong_count() > 0);
         let charges = self.memory.charges.iter().filter_map(Weak::upgrade);
         let used: usize = charges.filter(|c| c.device == device).map(|c| c.size).sum();
-        Ok(self.device(device)?.capacity - used)
-    }
-
-    pub fn charge(&mut self, device: i32, size: usize) -> Result<Arc<Charge>> {
-        ensure(size <= self.available(device)?, OUT_OF_MEMORY)?;
+        ensure(size <= self.device(device)?.capacity - used, OUT_OF_MEMORY)?;
         let charge = Arc::new(Charge { device, size });
         self.memory.charges.push(Arc::downgrade(&charge));
         Ok(charge)
@@ -133,9 +129,8 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(out: Ptr<usize>, size: usize) -> Code {
-    call("cuMemAlloc_v2", |s| {
+export! {
+    fn cuMemAlloc_v2(out: Ptr<usize>, size: usize) = |s| {
         let device = s.context()?.device;
         ensure(size > 0 && !out.is_null(), INVALID_VALUE)?;
         s.check_capture_mode()?;
@@ -147,12 +142,9 @@ extern "C" fn cuMemAlloc_v2(out: Ptr<usize>, size: usize) -> Code {
         os::map(start, size, READ_WRITE, &file)?;
         s.add_region(start..start + size, READ_WRITE, Kind::Allocated { file, _charge })?;
         out.set(start)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(start: usize) -> Code {
-    call("cuMemFree_v2", |s| {
+    fn cuMemFree_v2(start: usize) = |s| {
         if start == 0 {
             return s.context().map(drop);
         }
@@ -160,57 +152,36 @@ extern "C" fn cuMemFree_v2(start: usize) -> Code {
         s.check_capture_mode()?;
         s.remove_region(&range)?;
         os::unmap(start, range.len()).map(|()| s.memory.spare.push(range))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetInfo_v2(free: Ptr<usize>, total: Ptr<usize>) -> Code {
-    call("cuMemGetInfo_v2", |s| {
-        let device = s.context()?.device;
-        free.set(s.available(device)?)?;
-        total.set(s.device(device)?.capacity)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemHostRegister_v2(start: usize, size: usize, flags: u32) -> Code {
-    call("cuMemHostRegister_v2", |s| {
+    fn cuMemHostRegister_v2(start: usize, size: usize, flags: u32) = |s| {
         s.context()?;
         ensure(start != 0 && size > 0 && flags < 16, INVALID_VALUE)?;
         let range = span(start, size)?;
         ensure(!s.memory.overlaps(&range), HOST_MEMORY_ALREADY_REGISTERED)?;
         let (portable, read_only) = (flags & 1 != 0, flags & 8 != 0);
         s.add_region(range, if read_only { READ } else { READ_WRITE }, Kind::Host { portable })
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemHostUnregister(start: usize) -> Code {
-    call("cuMemHostUnregister", |s| {
+    fn cuMemHostUnregister(start: usize) = |s| {
         s.region(start)?.ok_or(HOST_MEMORY_NOT_REGISTERED)?;
         let range = s.whole(start, |kind| matches!(kind, Kind::Host { .. }))?;
         s.drain(range.clone())?;
         s.remove_region(&range)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemHostGetDevicePointer_v2(out: Ptr<usize>, address: usize, flags: u32) -> Code {
-    call("cuMemHostGetDevicePointer_v2", |s| {
+    fn cuMemHostGetDevicePointer_v2(out: Ptr<usize>, address: usize, flags: u32) = |s| {
         let host = matches!(s.region(address)?, Some(Region { kind: Kind::Host { .. }, .. }));
         ensure(host && flags == 0, INVALID_VALUE)?;
         out.set(address)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuPointerGetAttributes(
-    count: u32,
-    attributes: Ptr<u32>,
-    outs: Ptr<Ptr<u8>>,
-    address: usize,
-) -> Code {
-    call("cuPointerGetAttributes", |s| {
+    fn cuPointerGetAttributes(
+        count: u32,
+        attributes: Ptr<u32>,
+        outs: Ptr<Ptr<u8>>,
+        address: usize,
+    ) = |s| {
         let region = s.memory.find(address);
         // The range of `cuMemMap` memory is its whole reservation.
         let reserved = s.memory.reservations.iter().find(|range| range.contains(&address));
@@ -223,9 +194,9 @@ extern "C" fn cuPointerGetAttributes(
             let int = |of: fn(&Region) -> i32| out.fill(&region.map_or(0, of).to_ne_bytes());
             match attributes.at(index)? {
                 1 => wide(&|r| if reserved.is_some() { 0 } else { r.context.id }), // CONTEXT
-                2 => int(|r| if matches!(r.kind, Kind::Host { .. }) { 1 } else { 2 }), // MEMORY_TYPE
-                7 => wide(&|r| first.unwrap_or(r).id),                                 // BUFFER_ID
-                8 => int(|_| 0),                                                       // IS_MANAGED
+                2 => int(|r| if let Kind::Host { .. } = r.kind { 1 } else { 2 }), // MEMORY_TYPE
+                7 => wide(&|r| first.unwrap_or(r).id), // BUFFER_ID
+                8 => int(|_| 0), // IS_MANAGED
                 9 => int(|r| r.context.device), // DEVICE_ORDINAL
                 10 => int(|r| matches!(r.kind, Kind::Allocated { .. }).into()), // ..._IPC_CAPABLE
                 11 => wide(&|r| reserved.unwrap_or(&r.range).start), // RANGE_START_ADDR
@@ -240,5 +211,5 @@ extern "C" fn cuPointerGetAttributes(
                 _ => Err(INVALID_VALUE),
             }
         })
-    })
+    };
 }

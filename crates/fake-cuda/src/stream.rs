@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::abi::*;
 use crate::context::Context;
-use crate::entry::{BLOCKED, RESUMED, State, call};
+use crate::entry::{BLOCKED, RESUMED, State, call, export};
 use crate::os;
 
 pub const PER_THREAD: usize = 2;
@@ -158,53 +158,34 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamCreate(out: Ptr<usize>, flags: u32) -> Code {
-    call("cuStreamCreate", |s| {
+export! {
+    fn cuStreamCreate(out: Ptr<usize>, flags: u32) = |s| {
         let (context, id) = (s.context()?, s.new_id());
         ensure(flags <= 1, INVALID_VALUE)?;
         s.streams.created.insert(id, context);
         out.set(id)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamIsCapturing(stream: usize, out: Ptr<u32>) -> Code {
-    call("cuStreamIsCapturing", |s| out.set(s.stream(stream)?.captor.is_some().into()))
-}
+    fn cuStreamIsCapturing(stream: usize, out: Ptr<u32>) = |s| {
+        out.set(s.stream(stream)?.captor.is_some().into())
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamQuery(stream: usize) -> Code {
-    call("cuStreamQuery", |s| ensure(s.stream(stream)?.paused_at.is_none(), NOT_READY))
-}
+    fn cuStreamQuery(stream: usize) = |s| ensure(s.stream(stream)?.paused_at.is_none(), NOT_READY);
 
-#[unsafe(no_mangle)]
-extern "C" fn cuLaunchHostFunc(stream: usize, function: extern "C" fn(usize), data: usize) -> Code {
-    let work = || Work { touches: Vec::new(), run: Box::new(move || function(data)) };
-    call("cuLaunchHostFunc", |s| s.submit(stream, work()))
-}
+    fn cuLaunchHostFunc(stream: usize, function: extern "C" fn(usize), data: usize) = |s| {
+        s.submit(stream, Work { touches: Vec::new(), run: Box::new(move || function(data)) })
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamSynchronize(stream: usize) -> Code {
-    call("cuStreamSynchronize", |s| s.synchronise(stream))
-}
+    fn cuStreamSynchronize(stream: usize) = |s| s.synchronise(stream);
 
-#[unsafe(no_mangle)]
-extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) -> Code {
-    call("cuThreadExchangeStreamCaptureMode", |_| {
+    fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) = |_| {
         ensure(mode.get()? <= MODE_RELAXED, INVALID_VALUE)?;
         mode.set(MODE.replace(mode.get()?))
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxSynchronize() -> Code {
-    call("cuCtxSynchronize", State::synchronise_context)
-}
+    fn cuCtxSynchronize() = State::synchronise_context;
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxRecordEvent(context: usize, event: usize) -> Code {
-    call("cuCtxRecordEvent", |s| {
+    fn cuCtxRecordEvent(context: usize, event: usize) = |s| {
         let (owner, _) = s.event(event)?;
         ensure(s.contexts.contains_key(&context), INVALID_CONTEXT)?;
         ensure(owner.id == context, INVALID_HANDLE)?;
@@ -212,25 +193,19 @@ extern "C" fn cuCtxRecordEvent(context: usize, event: usize) -> Code {
         ensure(s.streams.draining.is_empty(), BLOCKED)?;
         s.streams.events.insert(event, (owner, s.now));
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(out: Ptr<usize>, flags: u32) -> Code {
-    call("cuEventCreate", |s| {
+    fn cuEventCreate(out: Ptr<usize>, flags: u32) = |s| {
         let (context, id) = (s.context()?, s.new_id());
         // INTERPROCESS (4) needs DISABLE_TIMING (2).
         ensure(matches!(flags, 0..=3 | 6 | 7), INVALID_VALUE)?;
         s.streams.events.insert(id, (context, 0));
         out.set(id)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuEventQuery(event: usize) -> Code {
-    call("cuEventQuery", |s| {
+    fn cuEventQuery(event: usize) = |s| {
         let (context, recorded) = s.event(event)?;
         s.check_capture_mode()?;
         ensure(s.streams.reached(context, recorded), NOT_READY)
-    })
+    };
 }

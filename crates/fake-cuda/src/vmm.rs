@@ -6,7 +6,7 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
 use crate::abi::*;
-use crate::entry::{State, call};
+use crate::entry::{State, call, export};
 use crate::memory::{Charge, Kind, Region, span};
 use crate::{device, os};
 
@@ -84,17 +84,13 @@ impl State {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetAllocationGranularity(out: Ptr<usize>, of: Ptr<Properties>, _: u32) -> Code {
-    call("cuMemGetAllocationGranularity", |s| {
+export! {
+    fn cuMemGetAllocationGranularity(out: Ptr<usize>, of: Ptr<Properties>, _: u32) = |s| {
         s.located(of.get()?.location)?;
         out.set(GRAIN)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemCreate(out: Ptr<usize>, size: usize, with: Ptr<Properties>, flags: u64) -> Code {
-    call("cuMemCreate", |s| {
+    fn cuMemCreate(out: Ptr<usize>, size: usize, with: Ptr<Properties>, flags: u64) = |s| {
         let Properties { kind, handle_types, location, .. } = with.get()?;
         let device = s.located(location)?;
         s.context_on(device)?;
@@ -103,46 +99,32 @@ extern "C" fn cuMemCreate(out: Ptr<usize>, size: usize, with: Ptr<Properties>, f
         ensure(handle_types <= POSIX_FD, NOT_SUPPORTED)?;
         let _charge = Some(s.charge(device, size)?);
         let file = os::memfd(&format!("fake-cuda-{}", s.device(device)?.physical), size)?;
-        s.add_handle(
-            out,
-            Handle { file: file.into(), size, device, exportable: handle_types != 0, _charge },
-        )
-    })
-}
+        let exportable = handle_types != 0;
+        s.add_handle(out, Handle { file: file.into(), size, device, exportable, _charge })
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRetainAllocationHandle(out: Ptr<usize>, address: usize) -> Code {
-    call("cuMemRetainAllocationHandle", |s| {
+    fn cuMemRetainAllocationHandle(out: Ptr<usize>, address: usize) = |s| {
         let Some(Region { kind: Kind::Mapped { handle, .. }, .. }) = s.region(address)? else {
             return Err(INVALID_VALUE);
         };
         let handle = handle.clone();
         s.add_handle(out, handle)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRelease(id: usize) -> Code {
-    call("cuMemRelease", |s| {
+    fn cuMemRelease(id: usize) = |s| {
         s.handle(id)?;
         s.memory.handles.remove(&id);
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemExportToShareableHandle(out: Ptr<i32>, id: usize, to: u32, flags: u64) -> Code {
-    call("cuMemExportToShareableHandle", |s| {
+    fn cuMemExportToShareableHandle(out: Ptr<i32>, id: usize, to: u32, flags: u64) = |s| {
         let handle = s.handle(id)?;
         ensure(handle.exportable && to == POSIX_FD && flags == 0, INVALID_VALUE)?;
         ensure(!out.is_null(), INVALID_VALUE)?;
         out.set(handle.file.try_clone().or(Err(OPERATING_SYSTEM))?.into_raw_fd())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemImportFromShareableHandle(out: Ptr<usize>, fd: usize, from: u32) -> Code {
-    call("cuMemImportFromShareableHandle", |s| {
+    fn cuMemImportFromShareableHandle(out: Ptr<usize>, fd: usize, from: u32) = |s| {
         s.context()?;
         ensure(from == POSIX_FD, NOT_SUPPORTED)?;
         let path = format!("/proc/self/fd/{fd}");
@@ -153,46 +135,35 @@ extern "C" fn cuMemImportFromShareableHandle(out: Ptr<usize>, fd: usize, from: u
         s.context_on(device)?;
         let file = File::options().read(true).write(true).open(path).or(Err(OPERATING_SYSTEM))?;
         let size = file.metadata().or(Err(OPERATING_SYSTEM))?.len() as usize;
-        s.add_handle(
-            out,
-            Handle { file: file.into(), size, device, exportable: false, _charge: None },
-        )
-    })
-}
+        let handle = Handle { file: file.into(), size, device, exportable: false, _charge: None };
+        s.add_handle(out, handle)
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAddressReserve(
-    out: Ptr<usize>,
-    size: usize,
-    alignment: usize,
-    _hint: usize,
-    flags: u64,
-) -> Code {
-    call("cuMemAddressReserve", |s| {
+    fn cuMemAddressReserve(
+        out: Ptr<usize>,
+        size: usize,
+        alignment: usize,
+        _hint: usize,
+        flags: u64,
+    ) = |s| {
         s.context()?;
         ensure(size > 0 && size.is_multiple_of(GRAIN) && flags == 0, INVALID_VALUE)?;
         ensure(alignment.count_ones() <= 1 && !out.is_null(), INVALID_VALUE)?;
         let start = os::reserve(size, alignment.max(GRAIN))?;
         s.memory.reservations.push(start..start + size);
         out.set(start)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAddressFree(start: usize, size: usize) -> Code {
-    call("cuMemAddressFree", |s| {
+    fn cuMemAddressFree(start: usize, size: usize) = |s| {
         let range = span(start, size)?;
         let index = s.memory.reservations.iter().position(|r| *r == range).ok_or(INVALID_VALUE)?;
         ensure(!s.memory.overlaps(&range), INVALID_VALUE)?;
         s.memory.reservations.swap_remove(index);
         os::unreserve(start, size);
         Ok(())
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, id: usize, flags: u64) -> Code {
-    call("cuMemMap", |s| {
+    fn cuMemMap(start: usize, size: usize, offset: usize, id: usize, flags: u64) = |s| {
         let range = span(start, size)?;
         let reserved = s.memory.reservations.iter().any(|r| r.start <= start && range.end <= r.end);
         let vacant = reserved && !s.memory.overlaps(&range);
@@ -202,22 +173,16 @@ extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, id: usize, flag
         os::map(start, size, libc::PROT_NONE, &handle.file)?;
         let kind = Kind::Mapped { handle: handle.clone(), peers: Vec::new() };
         s.add_region(range, libc::PROT_NONE, kind)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemUnmap(start: usize, size: usize) -> Code {
-    call("cuMemUnmap", |s| {
+    fn cuMemUnmap(start: usize, size: usize) = |s| {
         let mappings = s.mappings(start, size)?;
         s.check_idle(start..start + size)?;
         mappings.iter().try_for_each(|range| s.remove_region(range))?;
         os::unmap(start, size)
-    })
-}
+    };
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemSetAccess(start: usize, size: usize, list: Ptr<Access>, count: usize) -> Code {
-    call("cuMemSetAccess", |s| {
+    fn cuMemSetAccess(start: usize, size: usize, list: Ptr<Access>, count: usize) = |s| {
         s.mappings(start, size)?;
         ensure(count > 0, INVALID_VALUE)?;
         for index in 0..count {
@@ -240,5 +205,5 @@ extern "C" fn cuMemSetAccess(start: usize, size: usize, list: Ptr<Access>, count
             }
         }
         Ok(())
-    })
+    };
 }
