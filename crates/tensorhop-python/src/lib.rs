@@ -26,6 +26,7 @@ mod _native {
         channel::frozen::{FrozenDict, FrozenList},
         channel::latest::Latest,
         channel::queue::{Queue, Tries},
+        channel::receiver::Receiver,
         channel::service::{handle::Service, pending::Pending, server::Server, tracker::Tracker},
         channel::status::{Operation, Wait, set_name},
         channel::store::Store,

@@ -60,9 +60,12 @@ pub struct Channel {
 }
 
 impl Channel {
+    fn new(kind: Option<ChannelKind>, inner: Option<Arc<Inner>>) -> Self {
+        Self { kind, inner: inner.into(), is_closed: false.into(), meter: MeterCell::default() }
+    }
+
     pub fn unbound(kind: Option<ChannelKind>) -> PyClassInitializer<Self> {
-        Self { kind, inner: None.into(), is_closed: false.into(), meter: MeterCell::default() }
-            .into()
+        Self::new(kind, None).into()
     }
 
     /// Makes a channel, and binds the handle to it.
@@ -167,13 +170,7 @@ impl Channel {
 
     /// A bare handle that keeps the channel, and its name.
     fn _twin(this: &Bound<'_, Self>) -> PyResult<Self> {
-        let inner = Some(Self::held(this)?).into();
-        Ok(Self {
-            kind: this.get().kind,
-            inner,
-            is_closed: false.into(),
-            meter: MeterCell::default(),
-        })
+        Ok(Self::new(this.get().kind, Some(Self::held(this)?)))
     }
 
     /// Undoes a `_close` that did not release.

@@ -6,6 +6,7 @@ pub mod freezer;
 pub mod frozen;
 pub mod latest;
 pub mod queue;
+pub mod receiver;
 pub mod service;
 pub mod status;
 pub mod store;

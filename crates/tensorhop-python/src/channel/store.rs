@@ -216,15 +216,12 @@ impl Store {
         let late = |error| if let Error::Stalled = error { Error::StillMaking } else { error };
         loop {
             let inner = Channel::opened(this.as_super())?;
-            if let Some(stored) =
-                call.check(kind!(inner, Store).get(&key.bytes, &deadline).map_err(late))?
-            {
+            let store = kind!(inner, Store);
+            if let Some(stored) = call.check(store.get(&key.bytes, &deadline).map_err(late))? {
                 return open(&Call::new(call.py), &stored);
             }
-            let making = Making::begin(&call, kind!(inner, Store), &key)?;
-            if let Some(claim) =
-                call.check(kind!(inner, Store).claim(&key.bytes, &deadline).map_err(late))?
-            {
+            let making = Making::begin(&call, store, &key)?;
+            if let Some(claim) = call.check(store.claim(&key.bytes, &deadline).map_err(late))? {
                 // It may have been closed during the wait.
                 Channel::opened(this.as_super())?;
                 let stored = Self::put_if_absent(this, &key, make.call0()?)?;

@@ -1,13 +1,12 @@
 //! The topic, and its subscriptions.
 
 use pyo3::prelude::*;
-use smallvec::SmallVec;
 use tensorhop::raw::{self, ChannelKind, Naming, Turn};
 
 use super::base::{Channel, Inner, Unused, kind};
-use super::queue::{Tries, Truthy, judge};
+use super::queue::Tries;
+use super::receiver::{Receiver, base};
 use crate::arrays::policy::SendPolicy;
-use crate::codec::decode::decode;
 use crate::codec::sending::send;
 use crate::runtime::call::Call;
 
@@ -61,13 +60,8 @@ impl Topic {
         timeout: Option<f64>,
     ) -> PyResult<usize> {
         let mut call = Call::timed(this.py(), true, timeout)?;
-        publish(
-            this,
-            kind!(Channel::opened(this.as_super())?, Topic),
-            &mut call,
-            obj,
-            &Turn::default(),
-        )
+        let inner = Channel::opened(this.as_super())?;
+        publish(this, kind!(inner, Topic), &mut call, obj, &Turn::default())
     }
 
     /// A `publish` with no time to wait, as one of a series of `tries`.
@@ -80,13 +74,6 @@ impl Topic {
         let topic = kind!(inner, Topic);
         let await_room = |turn: &Turn, call: &Call<'_>| topic.await_room(turn, &call.deadline());
         tries.make_one(this.py(), await_room, |call, turn| publish(this, topic, call, obj, turn))
-    }
-
-    /// Gives up the room that was being kept for `tries`.
-    fn _end_tries(this: &Bound<'_, Self>, tries: &Tries) {
-        if let Ok(inner) = Channel::held(this.as_super()) {
-            kind!(inner, Topic).give_up_turn(&tries.lock().0);
-        }
     }
 
     /// How many subscriptions there are now, in all processes.
@@ -119,30 +106,15 @@ impl Topic {
     }
 }
 
-#[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
+#[pyclass(frozen, subclass, extends = Receiver, module = "tensorhop._native")]
 pub struct Subscription;
 
 impl Subscription {
-    #[inline]
-    fn take<'py>(
-        this: &Bound<'py, Self>,
-        call: &mut Call<'py>,
-        max_items: usize,
-    ) -> PyResult<SmallVec<[Bound<'py, PyAny>; 1]>> {
-        let inner = Channel::opened(this.as_super())?;
-        call.meter = Channel::receipts(this.as_super())?;
-        let subscription = kind!(inner, Subscription);
-        let taken = call.run(|deadline| subscription.take(max_items, deadline))?;
-        subscription
-            .open_all(taken, |delivery| decode(call, delivery), |error| judge(call, error))
-            .inspect_err(|_| raw::log_reports())
-    }
-
     fn inspect<T>(
         this: &Bound<'_, Self>,
         read: impl FnOnce(&raw::Subscription, &raw::Deadline<'_>) -> tensorhop::Result<T>,
     ) -> PyResult<T> {
-        let inner = Channel::opened(this.as_super())?;
+        let inner = Channel::opened(base(this))?;
         Call::timed(this.py(), false, None)?
             .run(|deadline| read(kind!(inner, Subscription), deadline))
     }
@@ -152,7 +124,7 @@ impl Subscription {
 impl Subscription {
     #[new]
     fn new() -> PyClassInitializer<Self> {
-        Channel::unbound(Some(ChannelKind::Topic)).add_subclass(Self)
+        Receiver::unbound(ChannelKind::Topic).add_subclass(Self)
     }
 
     fn _subscribe(
@@ -166,41 +138,14 @@ impl Subscription {
             (Channel::opened(topic.as_super())?, raw::Bound { maxsize, maxbytes, drop_oldest });
         let made =
             Call::new(this.py()).run(|deadline| kind!(inner, Topic).subscribe(bound, deadline));
-        Channel::bind(this.as_super(), Inner::Subscription(made?))
+        Channel::bind(base(this), Inner::Subscription(made?))
     }
 
     /// Ends it at once, though a call in another thread may keep the handle for a moment.
     fn _unsubscribe(this: &Bound<'_, Self>) {
-        if let Ok(inner) = Channel::held(this.as_super()) {
+        if let Ok(inner) = Channel::held(base(this)) {
             kind!(inner, Subscription).close();
         }
-    }
-
-    /// Take the oldest message, as `Queue.get` does.
-    #[pyo3(signature = (block = Truthy(true), timeout = None), text_signature = "($self, block=True, timeout=None)")]
-    fn get<'py>(
-        this: &Bound<'py, Self>,
-        block: Truthy,
-        timeout: Option<f64>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        Self::take(this, &mut Call::timed(this.py(), block.0, timeout)?, 1)
-            .map(|mut it| it.remove(0))
-    }
-
-    /// The same as `get(False)`.
-    fn get_nowait<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        Self::get(this, Truthy(false), None)
-    }
-
-    /// Wait for one message, then take those that are ready, as `Queue.get_many` does.
-    #[pyo3(signature = (max_items, timeout = None))]
-    fn get_many<'py>(
-        this: &Bound<'py, Self>,
-        max_items: i64,
-        timeout: Option<f64>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let most = max_items.max(0) as usize;
-        Self::take(this, &mut Call::timed(this.py(), true, timeout)?, most).map(SmallVec::into_vec)
     }
 
     /// The number of messages that wait for it.
