@@ -17,6 +17,7 @@ ORDER = [
         "_journal",
         "_libc",
         "_on_drop",
+        "_proc",
         "_waiting",
         "cuda",
         "_stats",

@@ -4,11 +4,9 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from .. import _native
-from .._start.inherited import read_proc
+from .. import _native, _proc
 from .._start.lesson import lessons_of
 from .._stats import waiting_of
 
@@ -19,18 +17,9 @@ _STATES = {b"T": "stopped", b"t": "stopped", b"Z": "ended", b"X": "ended"}
 _RECENT_SECONDS = 3600
 
 
-def _stat(pid: int) -> list[bytes]:
-    """A process's state, its parent's pid, and so on."""
-    try:
-        # They follow the program's name, which is in brackets and may contain some.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
-    except OSError:
-        return [b"X", b"0"]
-
-
 def _descends_from(pid: int, ancestor: int) -> bool:
     while pid not in (ancestor, 0):
-        pid = int(_stat(pid)[1])
+        pid = int(_proc.stat(pid)[1])
     return pid == ancestor
 
 
@@ -41,15 +30,13 @@ def _children(pid: int) -> str | None:
 
 def _servers(pid: int) -> list[int]:
     """Its fork servers, which start its children for it."""
-    children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
-    return [it for it in children if b"'fork_server'" in read_proc(f"{it}/cmdline")]
+    return [it for it in _proc.children(pid) if b"'fork_server'" in _proc.read(f"{it}/cmdline")]
 
 
 def _add_to_process(process: Record) -> None:
     pid, waiting = process["pid"], waiting_of(process)
-    state, words = _STATES.get(_stat(pid)[0], "alive"), b""
-    with contextlib.suppress(OSError):
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
+    state = _STATES.get(_proc.stat(pid)[0], "alive")
+    words = _proc.read(f"{pid}/cmdline").rstrip(b"\0")
     for wait in process["waits"]:
         if wait["operation"] != "lock":
             del wait["holder"]

@@ -4,22 +4,16 @@ Those are safe across a fork, and with `-W error` the warning would make the for
 warns after the last fork handler has run, so the filter stays, and judges each warning as it comes.
 """
 
-import contextlib
 import os
 import sys
 import warnings
 from typing import Any
 
-_OURS = b"tensorhop-"
+from .. import _proc
 
 
-def _names_of_threads() -> list[bytes]:
-    names = []
-    with contextlib.suppress(OSError):
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb") as file:
-                names.append(file.read())
-    return names
+def _are_ours() -> list[bool]:
+    return [name.startswith(b"tensorhop-") for name in _proc.thread_names().values()]
 
 
 class _OnlyOurThreads:
@@ -30,7 +24,7 @@ class _OnlyOurThreads:
     def match(self, text: str) -> bool:
         if "is multi-threaded, use of fork" not in text:
             return False
-        return sum(not name.startswith(_OURS) for name in _names_of_threads()) == 1
+        return _are_ours().count(False) == 1
 
 
 _FILTER = "ignore", _OnlyOurThreads(), DeprecationWarning, None, 0
@@ -38,7 +32,7 @@ _FILTER = "ignore", _OnlyOurThreads(), DeprecationWarning, None, 0
 
 def _put_filter_first() -> None:
     filters: Any = warnings.filters
-    if filters[:1] != [_FILTER] and any(name.startswith(_OURS) for name in _names_of_threads()):
+    if filters[:1] != [_FILTER] and any(_are_ours()):
         filters[:] = [_FILTER, *(other for other in filters if other is not _FILTER)]
 
 

@@ -7,9 +7,8 @@ import time
 import traceback
 from typing import Any
 
-from .. import _imports, _journal
+from .. import _imports, _journal, _proc
 from .._patch.registry import TIMED_WORKERS
-from .._start.inherited import read_proc
 from .._start.lesson import NOTHING_HEAVY, lessons_of
 from .._start.libraries import HEAVY
 from . import asides, channels, places
@@ -83,7 +82,7 @@ def _note_fork() -> None:
 
 
 def _anonymous_bytes() -> int:
-    fields = read_proc("self/statm").split()
+    fields = _proc.read("self/statm").split()
     return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE if fields else 0
 
 

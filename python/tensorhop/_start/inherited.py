@@ -7,7 +7,7 @@ import resource
 import stat
 import sys
 
-from .. import _native
+from .. import _native, _proc
 
 _STATUS = (
     *(b"Umask", b"Uid", b"Gid", b"Groups", b"SigBlk", b"SigIgn", b"Cap", b"NoNewPrivs"),
@@ -37,23 +37,11 @@ class Unknown(Exception):
     """No template can be trusted to be as a real child would, for the reason given."""
 
 
-def read_proc(name: str) -> bytes:
-    """A small file of /proc, or nothing if this kernel or process lacks it."""
+def identity(file: str | int) -> object:
+    """What tells the file at a path or a descriptor from any other. None if there is none."""
     with contextlib.suppress(OSError):
-        fd = os.open(f"/proc/{name}", os.O_RDONLY)
-        try:
-            return os.read(fd, 1 << 16)
-        finally:
-            os.close(fd)
-    return b""
-
-
-def _identity(path: str) -> object:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino
+        return os.stat(file)[1:3]
+    return None
 
 
 def _stream(fd: int) -> object:
@@ -68,22 +56,20 @@ def _stream(fd: int) -> object:
 
 
 def state() -> tuple[object, ...]:
-    status = [it for it in read_proc("thread-self/status").splitlines() if it.startswith(_STATUS)]
+    status = [it for it in _proc.read("thread-self/status").splitlines() if it.startswith(_STATUS)]
     if sum(line.startswith((b"Umask", b"SigIgn", b"SigBlk")) for line in status) != 3:
         raise Unknown("/proc does not show all that a child inherits")
-    if _identity("/proc/thread-self/ns/pid_for_children") not in (
-        None,
-        _identity("/proc/self/ns/pid"),
-    ):
+    childrens = identity("/proc/thread-self/ns/pid_for_children")
+    if childrens not in (None, identity("/proc/self/ns/pid")):
         raise Unknown("they start in another PID namespace")
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LEAST_FILE_BYTES:
         raise Unknown("the size of files is limited")
     return (
         _native.environment(),
         status,
-        [*map(read_proc, _FILES)],
-        [_identity(f"/proc/thread-self/ns/{name}") for name in _NAMESPACES],
-        [*map(_identity, ("/", ".", sys.executable))],
+        [*map(_proc.read, _FILES)],
+        [identity(f"/proc/thread-self/ns/{name}") for name in _NAMESPACES],
+        [*map(identity, ("/", ".", sys.executable))],
         [*map(_stream, range(3))],
         (os.getpgrp(), os.getsid(0), os.getpriority(os.PRIO_PROCESS, 0)),
         (os.sched_getscheduler(0), os.sched_getparam(0), _native.thread_policies()),

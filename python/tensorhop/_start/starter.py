@@ -3,20 +3,19 @@
 import atexit
 import contextlib
 import fcntl
-import itertools
 import marshal
 import os
-import select
 import signal
 import socket
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .. import _libc, _native
+from .. import _libc, _native, _proc
+from .._waiting import attempts, is_readable
 from . import inherited
+from .inherited import identity
 from .lesson import FILE_NAME, Lesson
 
 # Starts a keeper with its end of the socket, the lesson, and the signal mask. Returns its pid.
@@ -49,11 +48,7 @@ class Order(NamedTuple):
 
 def _is_stopped(pid: int) -> bool:
     """Whether it or a descendant is."""
-    if inherited.read_proc(f"{pid}/stat").rpartition(b") ")[2][:1] in (b"T", b"t"):
-        return True
-    return any(
-        map(_is_stopped, map(int, inherited.read_proc(f"{pid}/task/{pid}/children").split()))
-    )
+    return _proc.stat(pid)[0] in b"Tt" or any(map(_is_stopped, _proc.children(pid)))
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -64,28 +59,10 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-def _identity(fd: int) -> object:
-    with contextlib.suppress(OSError):
-        return os.fstat(fd)[1:3]
-    return None
-
-
 def _receive_number(link: socket.socket) -> int:
     if len(data := link.recv(8)) != 8:
         raise ConnectionError
     return int.from_bytes(data)
-
-
-def _is_from_a_handler(error: BaseException) -> bool:
-    """Whether one of the program's signal handlers raised it, such as an alarm's."""
-    handlers = [getattr(signal.getsignal(it), "__code__", None) for it in signal.valid_signals()]
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for interrupted, frame in itertools.pairwise(frames):
-        # A handler is given the frame that it interrupts, perhaps in `*args`.
-        given = [it for v in frame.f_locals.values() for it in (v if type(v) is tuple else [v])]
-        if frame.f_code in handlers or any(it is interrupted for it in given):
-            return True
-    return False
 
 
 def discard(pid: int) -> None:
@@ -99,7 +76,7 @@ def discard(pid: int) -> None:
 class _Template:
     def __init__(self, lesson: Lesson, launch: Launch) -> None:
         self.control, theirs = _socket_pair()
-        self.identity = _identity(self.control.fileno())
+        self.identity = identity(self.control.fileno())
         # How many steps it has taken, once it is ready.
         self.length: int | None = None
         self.stale, self.began = lesson.stale, time.monotonic()
@@ -111,15 +88,11 @@ class _Template:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def has_news(self, seconds: float) -> bool:
-        (poller := select.poll()).register(self.control, select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
-
     def wait(self, lesson: Lesson) -> bool:
         """Whether it is ready. Once it has been too slow, nobody waits for it again."""
         while self.length is None:
             is_late = time.monotonic() > self.deadline
-            if self.has_news(0 if is_late else _POLL_SECONDS):
+            if is_readable(self.control, 0 if is_late else _POLL_SECONDS):
                 self.length = _receive_number(self.control)
             elif is_late or lesson.read().is_useless:
                 return False
@@ -164,12 +137,11 @@ class _Template:
         with contextlib.suppress(OSError), self.control:
             self.control.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(OSError):
-            deadline = time.monotonic() + _FORK_SECONDS
-            while not os.waitpid(self.keeper, os.WNOHANG)[0]:
-                if time.monotonic() > deadline:
-                    return discard(self.keeper)
+            for _ in attempts(_FORK_SECONDS, 0.001):
+                if os.waitpid(self.keeper, os.WNOHANG)[0]:
+                    return
                 os.kill(self.keeper, signal.SIGCONT)
-                time.sleep(0.001)
+            discard(self.keeper)
 
 
 class Family:
@@ -182,7 +154,7 @@ class Family:
         with open(_libc.memfd_create(FILE_NAME), "rb", 0) as file:
             fd = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
         self.lesson = Lesson.create(fd, os.getpid(), IDLE_SECONDS, applied, order.leads)
-        self.identity = _identity(fd)
+        self.identity = identity(fd)
         self.template: _Template | None = None
         self.failures = 0
 
@@ -191,7 +163,7 @@ class Family:
         if template and template.length is not None:
             is_outdated = (template.length, template.stale) != (lesson.length, lesson.stale)
             # It has been idle, or was killed.
-            if is_outdated or template.has_news(0):
+            if is_outdated or is_readable(template.control, 0):
                 self.failures += template.stale != lesson.stale
                 self.retire()
         if lesson.is_useless or self.failures >= _MOST_FAILURES:
@@ -209,7 +181,7 @@ class Family:
                 return None
             child = self.template.fork(order)
         except Exception as error:
-            if _is_from_a_handler(error):
+            if _native.is_interruption(error):
                 raise
             # Whatever else it is, a real child will do.
             self.failures += 1
@@ -221,10 +193,10 @@ class Family:
 
     def is_intact(self) -> bool:
         """The program may have closed our descriptors, and used their numbers again."""
-        if self.template and _identity(self.template.control.fileno()) != self.template.identity:
+        if self.template and identity(self.template.control.fileno()) != self.template.identity:
             self.template.control.detach()
             self.retire()
-        if _identity(self.lesson.fd) != self.identity:
+        if identity(self.lesson.fd) != self.identity:
             self.retire()
             return False
         return True
@@ -303,9 +275,9 @@ def _forget() -> None:
     while _families:
         family = _families.pop()
         template = family.template
-        if template and _identity(fd := template.control.detach()) == template.identity:
+        if template and identity(fd := template.control.detach()) == template.identity:
             os.close(fd)
-        if _identity(family.lesson.fd) == family.identity:
+        if identity(family.lesson.fd) == family.identity:
             os.close(family.lesson.fd)
 
 

@@ -14,8 +14,9 @@ from multiprocessing import process, spawn
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .. import _imports, _native
-from . import inherited, libraries, settings
+from .. import _imports, _native, _proc
+from .._waiting import attempts
+from . import libraries, settings
 from .draws import Draws
 from .learner import is_shadowed, loaded_since
 from .lesson import Lesson, Step
@@ -71,10 +72,6 @@ class _Spy:
             raise Refused(self.problem)
 
 
-def _is_running(pid: int) -> bool:
-    return inherited.read_proc(f"{pid}/stat").rpartition(b") ")[2][:1] not in b"ZX"
-
-
 def _descriptors() -> set[str]:
     return {fd for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
@@ -127,7 +124,7 @@ class Stock:
         """Whether the lesson has the step at `index`, or its result."""
         while self.index >= len(getattr(self.lesson.read(), records)) and not self.lesson.is_over:
             time.sleep(_POLL_SECONDS)
-            if self.lesson.learner and not _is_running(self.lesson.learner):
+            if self.lesson.learner and _proc.stat(self.lesson.learner)[0] in b"ZX":
                 self.lesson.write("end", "the first child ended while it imported")
         return self.index < self.lesson.length
 
@@ -224,19 +221,15 @@ def _has_threads() -> bool:
     """Whether any is left that its library does not stop before a fork."""
 
     def others() -> bool:
-        tasks = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
-        names = (inherited.read_proc(f"self/task/{task}/comm").strip() for task in tasks)
-        return any(name and name not in libraries.HARMLESS_THREADS for name in names)
+        names = _proc.thread_names()
+        names.pop(threading.get_native_id(), None)
+        return any(name not in libraries.HARMLESS_THREADS for name in names.values())
 
-    if others():
-        _native.rehearse_fork()
-        # The kernel lists a thread for a moment after it has been joined.
-        for _ in range(50):
-            if not others():
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
-    return False
+    if not others():
+        return False
+    _native.rehearse_fork()
+    # The kernel lists a thread for a moment after it has been joined.
+    return all(others() for _ in attempts(0.1, _POLL_SECONDS))
 
 
 def _attributes(modules: dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:

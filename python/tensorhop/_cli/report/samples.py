@@ -6,8 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from ... import _native
-from ..._start.inherited import read_proc
+from ... import _native, _proc
 from .job import Job, Load
 
 _SHORTEST_PAUSE = 0.1
@@ -17,12 +16,6 @@ _RESTS = 250
 _CUDA_THREAD = b"cuda-EvtHandlr"
 # A smaller parent has no large dataset for a fork to copy.
 LARGE_BYTES = 64 << 20
-
-
-def _threads(pid: int) -> list[str]:
-    with contextlib.suppress(OSError):
-        return os.listdir(f"/proc/{pid}/task")
-    return []
 
 
 class Sampler:
@@ -53,14 +46,14 @@ class Sampler:
         parents = dict.fromkeys((root, *(it.pid for it in job.living)), 0)
         for pid in (pending := list(parents)):
             is_alive, process = False, job.by_pid.get(pid)
-            for thread in _threads(pid):
-                stat = read_proc(f"{pid}/task/{thread}/stat").partition(b" (")[2]
+            for thread in _proc.threads(pid):
+                stat = _proc.read(f"{pid}/task/{thread}/stat").partition(b" (")[2]
                 name, _, state = stat.rpartition(b") ")
                 is_alive |= state[:1] not in b"ZX"
                 running[pid] += state[:1] == b"R"
                 if process and name == _CUDA_THREAD:
                     process.has_cuda_context = True
-                children = set(map(int, read_proc(f"{pid}/task/{thread}/children").split()))
+                children = set(_proc.children(pid, thread))
                 pending += (new := children - parents.keys())
                 parents |= dict.fromkeys(new, pid)
             if process in job.living and not is_alive:
@@ -78,9 +71,9 @@ class Sampler:
     def _note_if_stranger(self, pid: int, parent: int) -> None:
         with contextlib.suppress(OSError):
             if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
-                words = read_proc(f"{pid}/cmdline")
+                words = _proc.read(f"{pid}/cmdline")
                 # A bare fork writes nothing, and a new Python needs a moment.
-                self.unknown[pid] += bool(words) and words != read_proc(f"{parent}/cmdline")
+                self.unknown[pid] += bool(words) and words != _proc.read(f"{parent}/cmdline")
                 if self.unknown[pid] == 3:
                     self.job.strangers.add(os.fsdecode(words.replace(b"\0", b" ")).strip())
 
@@ -88,7 +81,7 @@ class Sampler:
         """At one forked worker of each site, the oldest, since the kernel walks all its pages."""
         forks = [it for it in self.job.living if it.inherited_bytes >= LARGE_BYTES]
         for process in {it.site: it for it in sorted(forks, key=lambda it: -it.began)}.values():
-            rows = map(bytes.split, read_proc(f"{process.pid}/smaps_rollup").splitlines()[1:])
+            rows = map(bytes.split, _proc.read(f"{process.pid}/smaps_rollup").splitlines()[1:])
             sizes = Counter({row[0]: int(row[1]) << 10 for row in rows if len(row) == 3})
             # A copied page is private, but unlike a new one it does not add to the total.
             new = max(0, sizes[b"Anonymous:"] - process.inherited_bytes)
