@@ -1,51 +1,55 @@
 """A warm child: it runs the program's modules, and is handed each library as it imports that."""
 
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
 from multiprocessing import resource_tracker, spawn
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from .._patch.registry import PREPARATION
 from . import libraries, settings
+from .leaving import Leaving
 from .stock import Stock, listing
 from .watch import Snapshot, Watch, hide_frames
 
 
-class Method(Protocol):
-    """What differs between the children of `spawn` and those of a fork server."""
+class Child(Watch):
+    """A subclass has what differs between the children of `spawn` and those of a fork server."""
 
     tracker_fd: int
+
+    def __init__(self, stock: Stock, leaving: Leaving, link: socket.socket, fields: Any) -> None:
+        """`fields` are what the parent has sent over the `link`."""
+        super().__init__()
+        self.stock, self.leaving, self.link = stock, leaving, link
+        self.preparation, self.leads, self.details = fields
+        self.pending = stock.steps[::-1]
 
     def commit(self) -> None:
         """The child has all its libraries, and from now on it may have effects."""
 
     def give_up(self) -> NoReturn:
         """Have a real child take this one's place."""
+        raise NotImplementedError
 
-    def run(self) -> int:
+    def finish(self) -> int:
         """Do all that the standard child does, and return its exit status."""
-
-
-class _Child(Watch):
-    def __init__(self, stock: Stock, method: Method) -> None:
-        super().__init__()
-        self.stock, self.method = stock, method
-        self.pending = stock.steps[::-1]
+        raise NotImplementedError
 
     def begin(self) -> None:
         stock = self.stock
         if any(listing(folder, stock.sought) != was for folder, was in stock.listings.items()):
             # The lesson is sound, but this template is out of date.
             stock.lesson.write("stale")
-            self.method.give_up()
+            self.give_up()
         self.snapshot = Snapshot(stock.names, stock.dicts)
         self.state: object = None
 
     def doubt(self, reason: str, index: int | None = None) -> NoReturn:
-        self.stock.lesson.cut(self.pending[-1].number if index is None else index, reason)
-        self.method.give_up()
+        self.stock.lesson.write("cut", self.pending[-1].number if index is None else index, reason)
+        self.give_up()
 
     @hide_frames
     def reach(self, name: str, really_import: Callable[[], Any]) -> Any:
@@ -94,29 +98,27 @@ class _Child(Watch):
         for name, module in self.stock.ours.items():
             sys.modules.setdefault(name, module)
         os.close(self.stock.lesson.fd)
-        self.method.commit()
+        self.commit()
         for fd, data in self.stock.output:
             stream: Any = sys.stdout if fd == 1 else sys.stderr
             stream.buffer.write(data)
             if stream.line_buffering:
                 stream.flush()
 
-
-def run(stock: Stock, method: Method, preparation: dict[str, Any], leads: list[str]) -> int:
-    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
-    resource_tracker._resource_tracker._fd = method.tracker_fd  # type: ignore[attr-defined]
-    child = _Child(stock, method)
-    try:
-        stock.draws.reseed()
-        libraries.renew_logging(sys.modules["logging"])
-        child.prepare(preparation, leads)
-    except (Exception, SystemExit) as error:
-        if child.is_over:
-            raise
-        child.doubt(f"a child raised {error!r} before all its imports")
-    if not child.is_over:
-        child.doubt(f"not every child imports {child.pending[-1].name}")
-    # The pipe has been left unread, for a real child. Its preparation data is done with.
-    standard = spawn.prepare
-    PREPARATION.apply({"prepare": lambda data: PREPARATION.apply({"prepare": standard})})
-    return method.run()
+    def run(self) -> int:
+        threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
+        resource_tracker._resource_tracker._fd = self.tracker_fd  # type: ignore[attr-defined]
+        try:
+            self.stock.draws.reseed()
+            libraries.renew_logging(sys.modules["logging"])
+            self.prepare(self.preparation, self.leads)
+        except (Exception, SystemExit) as error:
+            if self.is_over:
+                raise
+            self.doubt(f"a child raised {error!r} before all its imports")
+        if not self.is_over:
+            self.doubt(f"not every child imports {self.pending[-1].name}")
+        # The pipe has been left unread, for a real child. Its preparation data is done with.
+        standard = spawn.prepare
+        PREPARATION.apply({"prepare": lambda data: PREPARATION.apply({"prepare": standard})})
+        return self.finish()

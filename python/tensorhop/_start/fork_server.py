@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from .._patch.registry import FORK_SERVER
 from . import learner, starter, template
+from .child import Child
 from .starter import ORDER_FILE_NAME, Order
 
 _COMMIT_SECONDS = 10
@@ -23,9 +24,10 @@ _COMMIT_SECONDS = 10
 _RUNS_EXIT_HANDLERS = hasattr(forkserver, "atexit")
 
 
-class _Child:
-    def __init__(self, request: template.Request) -> None:
-        self.link, (self.pipe_fd, self.fds) = request.link, request.details
+class _Child(Child):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.pipe_fd, self.fds = self.details
         self.tracker_fd = self.fds[1]
 
     def commit(self) -> None:
@@ -35,7 +37,7 @@ class _Child:
     def give_up(self) -> NoReturn:
         os._exit(1)
 
-    def run(self) -> int:
+    def finish(self) -> int:
         return forkserver._serve_one(self.pipe_fd, self.fds, [], {})  # type: ignore[attr-defined, no-any-return]
 
 
@@ -52,7 +54,7 @@ def _become_keeper(control: int, lesson: int, mask: list[int], handlers: Any) ->
         if _RUNS_EXIT_HANDLERS:
             atexit._clear()
             atexit.register(util._exit_function)  # type: ignore[attr-defined]
-        code = template.run(template.serve(control, lesson, mask), _Child)
+        code = template.serve(control, lesson, mask, _Child).run()
     except Exception:  # noqa: BLE001 - as the server does
         sys.excepthook(*sys.exc_info())
         sys.stderr.flush()
@@ -94,9 +96,8 @@ class _Os:
 
     def fork(self) -> int:
         server = dict(sys._getframe(1).f_locals)
-        if not {"fds", "child_r", "preload", "old_handlers"} <= server.keys():
-            return os.fork()
-        if not (order := _take_order(server)):
+        is_as_expected = {"fds", "child_r", "preload", "old_handlers"} <= server.keys()
+        if not (is_as_expected and (order := _take_order(server))):
             return os.fork()
 
         def launch_keeper(control: int, lesson: int, mask: list[int]) -> int:

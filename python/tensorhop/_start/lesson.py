@@ -43,6 +43,7 @@ class Lesson:
         self.is_over = False
         # Why there are no more steps, unless the child simply imported no more.
         self.reason = ""
+        # A "cut": from then on, templates stop before this step.
         self.limit: int | None = None
         # How many children have found that the files on `sys.path` had changed.
         self.stale = 0
@@ -61,10 +62,6 @@ class Lesson:
             data = len(data).to_bytes(_LENGTH_BYTES) + data
             return os.write(self.fd, data) == len(data)
         return False
-
-    def cut(self, index: int, reason: str) -> None:
-        """From now on, templates stop before this step."""
-        self.write("cut", index, reason)
 
     def read(self) -> "Lesson":
         """Catch up with the file."""

@@ -29,7 +29,7 @@ def first(lesson_fd: int, preparation: dict[str, Any], command: list[str]) -> No
 
 
 class _Warm(template.Spawn):
-    def run(self) -> int:
+    def finish(self) -> int:
         status = _run([*map(os.fsdecode, self.command)])
         self.leaving.plan(status)
         return status
@@ -37,4 +37,4 @@ class _Warm(template.Spawn):
 
 def main(control_fd: int, lesson_fd: int, mask: list[int]) -> NoReturn:
     """The keeper's program."""
-    sys.exit(template.run(template.serve(control_fd, lesson_fd, mask), _Warm))
+    sys.exit(template.serve(control_fd, lesson_fd, mask, _Warm).run())

@@ -103,10 +103,9 @@ def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) ->
         global _server_pid
         _server_pid = launch(f"{statement('fork_server', 'install')}; {args[at]}", passfds)
         return _server_pid
-    if not (found := _SPAWN_MAIN.fullmatch(args[at])):
-        return standard(path, args, passfds)
-    details = list(args), _native.environment(), int(found[2]), int(found[1])
-    if not (order := _order(passfds, details)):
+    found = _SPAWN_MAIN.fullmatch(args[at])
+    details = found and (list(args), _native.environment(), int(found[2]), int(found[1]))
+    if not (details and (order := _order(passfds, details))):
         return standard(path, args, passfds)
 
     def first(lesson_fd: int) -> str:

@@ -16,12 +16,11 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any, NoReturn
 
 from .. import _native
-from . import child
+from .child import Child
 from .leaving import Leaving
 from .lesson import Lesson
 from .stock import Refused, Stock
@@ -29,14 +28,6 @@ from .stock import Refused, Stock
 # What one message can carry.
 MOST_FDS = 253
 _REFUSED, _READY = b"r", b"+"
-
-
-class Request:
-    """What the parent sent for one child."""
-
-    def __init__(self, stock: Stock, leaving: Leaving, link: socket.socket, fields: Any) -> None:
-        self.stock, self.leaving, self.link = stock, leaving, link
-        self.preparation, self.leads, self.details = fields
 
 
 def _let_go_of_streams() -> None:
@@ -110,7 +101,7 @@ def _receive(link: socket.socket, lesson: Lesson, template: int) -> tuple[socket
     return link, fields
 
 
-def serve(control_fd: int, lesson_fd: int, mask: list[int]) -> Request:
+def serve(control_fd: int, lesson_fd: int, mask: list[int], kind: type[Child]) -> Child:
     """Become a keeper, whose signals are all blocked. This returns in each warm child."""
     try:
         control, lesson = socket.socket(fileno=control_fd), Lesson(lesson_fd).read()
@@ -127,7 +118,7 @@ def serve(control_fd: int, lesson_fd: int, mask: list[int]) -> Request:
             stock.fill()
         except Refused as refusal:
             name = lesson.steps[stock.index].name
-            lesson.cut(stock.index, f"{name} cannot be imported in advance: {refusal}")
+            lesson.write("cut", stock.index, f"{name} cannot be imported in advance: {refusal}")
             os.write(report, _REFUSED)
             raise
         if lesson.is_useless:
@@ -144,23 +135,20 @@ def serve(control_fd: int, lesson_fd: int, mask: list[int]) -> Request:
     except BaseException:  # noqa: BLE001 - the parent sees the end, and really spawns
         os._exit(1)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return Request(stock, leaving, link, fields)
+    return kind(stock, leaving, link, fields)
 
 
-class Spawn:
-    def __init__(self, request: Request) -> None:
-        self.command, self.environment, self.pipe_fd, self.tracker_fd = request.details
-        self.leaving = request.leaving
+class Spawn(Child):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.command, self.environment, self.pipe_fd, self.tracker_fd = self.details
         sys.orig_argv = [*map(os.fsdecode, self.command)]
-        request.link.close()
-
-    def commit(self) -> None:
-        pass
+        self.link.close()
 
     def give_up(self) -> NoReturn:
         os.execve(self.command[0], self.command, self.environment)
 
-    def run(self) -> int:
+    def finish(self) -> int:
         # `spawn_main`, but for its look at `sys.argv`, which is the program's by now.
         status: int = spawn._main(self.pipe_fd, os.dup(self.pipe_fd))
         self.leaving.plan(status)
@@ -169,8 +157,4 @@ class Spawn:
 
 def main(control_fd: int, lesson_fd: int, mask: list[int]) -> NoReturn:
     """The keeper's program, for the children of `spawn`."""
-    sys.exit(run(serve(control_fd, lesson_fd, mask), Spawn))
-
-
-def run(request: Request, method: Callable[[Request], child.Method]) -> int:
-    return child.run(request.stock, method(request), request.preparation, request.leads)
+    sys.exit(serve(control_fd, lesson_fd, mask, Spawn).run())
