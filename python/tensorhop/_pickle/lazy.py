@@ -8,6 +8,8 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from . import same
+
 _ALIAS = getattr(typing, "TypeAliasType", None)
 _IMPORT = getattr(types, "LazyImportType", None)
 _COPIED = ("__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__")
@@ -24,10 +26,6 @@ def _annotations(obj: Any) -> dict[str, Any]:
             with contextlib.suppress(Exception):
                 return annotationlib.get_annotations(obj, format=form)
     return {}
-
-
-def _same(obj: object) -> object:
-    return obj
 
 
 def _new_alias(name: str, parameters: list[str]) -> Any:
@@ -55,7 +53,7 @@ def _reduce_alias(alias: Any) -> tuple[Any, ...]:
 def reduce(obj: Any) -> Any:
     """For what is neither a function nor a class."""
     if type(obj) is _IMPORT:
-        return _same, (obj.resolve(),)
+        return same, (obj.resolve(),)
     if type(obj) is _ALIAS and obj.__module__ == "__main__":
         return _reduce_alias(obj)
     # It has all the globals of the place where it was written.

@@ -21,21 +21,16 @@ from typing import Any
 
 from .. import _frameworks
 from .._tracebacks import add_note, without_frames
-from . import lazy, notebooks, purity
+from . import Call, lazy, notebooks, purity
 
 _MAIN = "__main__", "__mp_main__"
 # In the receiver: each value that was set for a sender, by the id of its namespace and its name.
 _brought: dict[tuple[int, str], object] = {}
 
 
-class _Receivers:
+def _receivers(names: dict[str, Any]) -> Call:
     """Pickled, this arrives as the receiver's counterpart of a namespace."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.key = namespace["__name__"], namespace.get("__file__"), namespace.get("__package__")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find, self.key
+    return Call(_find, names["__name__"], names.get("__file__"), names.get("__package__"))
 
 
 @functools.cache
@@ -67,7 +62,7 @@ def _checked(function: Any, reads: list[purity.Read], used: Any, creation: Any) 
         own = function.__globals__
         expected = [
             (
-                _Receivers(names),
+                _receivers(names),
                 name,
                 purity.fingerprint(names[name]),
                 names is own and name in used,
@@ -140,29 +135,20 @@ def reduce(function: Any, cloud: Any, defined: set[str] | None, reads: list[puri
     # What `exec` ran in a dictionary of its own has no counterpart, and keeps a copy.
     if not (is_main or {"__name__", "__file__"} <= namespace.keys()):
         return cloud.reducer_override(function)
-    cloud.globals_ref.setdefault(id(namespace), _Receivers(namespace))
+    cloud.globals_ref.setdefault(id(namespace), _receivers(namespace))
     if (reduced := cloud.reducer_override(function)) is NotImplemented:
         return reduced
-    slots = reduced[2][1]
+    slots, filler = reduced[2][1], functools.partial(_fill, reduced[5])
     used, slots["__globals__"] = slots["__globals__"], {}
     if is_main and defined is not None:
-        return (
-            *reduced[:2],
-            (reduced[2], {}, notebooks.Globals(used, defined)),
-            None,
-            None,
-            _filler(reduced),
-        )
+        state: Any = reduced[2], {}, notebooks.setter_of(used, defined)
+        return *reduced[:2], state, None, None, filler
     if reads:
         reduced = *_checked(function, reads, used, reduced[:2]), *reduced[2:]
     # Locks and queues do pickle for a child, but must do so only once.
     if context.get_spawning_popen() is None:
         used = {name: value for name, value in used.items() if _can_travel(value)}
-    return *reduced[:2], (reduced[2], used, None), None, None, _filler(reduced)
-
-
-def _filler(reduced: tuple[Any, ...]) -> Any:
-    return functools.partial(_fill, reduced[5])
+    return *reduced[:2], (reduced[2], used, None), None, None, filler
 
 
 def _fill(fill: Any, function: Any, state: tuple[Any, dict[str, Any], None]) -> None:

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from .._tracebacks import add_note
-from . import by_value, lazy
+from . import Call, by_value, lazy
 
 # A global's pickle, and the globals that it refers into. One that does not pickle has no bytes.
 _Pickled = tuple[bytes, list[str]]
@@ -94,11 +94,6 @@ def _is_plain(cls: Any) -> bool:
     )
 
 
-class _ReceiversGlobals:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _main, ()
-
-
 class _Definition(lazy.Pickler):
     """Pickles one global, and lists the others that it needs."""
 
@@ -109,7 +104,7 @@ class _Definition(lazy.Pickler):
         # The classes that must be there for this one to load.
         self.looks_up: list[str] = []
         self.refers_into: list[str] = []
-        self.globals_ref[id(_main())] = _ReceiversGlobals()
+        self.globals_ref[id(_main())] = Call(_main)
         self.dump(value)
         self.kept = self._take_memo()
         # Those that another global could refer to: the place of each, by id.
@@ -225,14 +220,9 @@ def reduce(obj: Any, defined: set[str]) -> tuple[Any, ...]:
     return _define, (_pickles([wanted], wanted, defined), obj.__qualname__)
 
 
-class Globals:
+def setter_of(names: Iterable[str], defined: set[str]) -> Call:
     """Pickled, this sets some globals of `__main__` in the receiver."""
-
-    def __init__(self, names: Iterable[str], defined: set[str]) -> None:
-        self.pickles = _pickles(names, None, defined)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _define, (self.pickles, None)
+    return Call(_define, _pickles(names, None, defined), None)
 
 
 def _pickles(names: Iterable[str], wanted: str | None, defined: set[str]) -> dict[str, _Pickled]:

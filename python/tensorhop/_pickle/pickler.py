@@ -17,7 +17,7 @@ from typing import Any
 from .. import _frameworks, _imports, _native
 from .._native import ByValue, InspectLevel, SendPolicy
 from .._patch.registry import CONTEXTS
-from . import by_value, purity
+from . import Call, by_value, purity, same
 
 # A pickler passes an object of this size to `write` as it is, apart from its frames.
 UNFRAMED_BYTES = 64 << 10
@@ -209,16 +209,6 @@ class _Pickler(pickle.Pickler):
         return *reduced[:5], functools.partial(_fill_class, reduced[5])
 
 
-class Call:
-    """Pickled, this arrives as the result of a call."""
-
-    def __init__(self, function: Any, *args: object) -> None:
-        self.reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.reduced
-
-
 def _as_in_band(obj: object) -> object:
     if type(obj) is not pickle.PickleBuffer:
         return obj
@@ -237,7 +227,7 @@ def _fill_class(fill: Any, cls: type, state: object) -> None:
         fill(cls, state)
 
 
-class _MessageOutput(Output):
+class MessageOutput(Output):
     """Leaves the tensors out, and other libraries' out-of-band buffers with them.
 
     Each leaves an out-of-band buffer in its place, and the unpickler takes the next object that it
@@ -280,7 +270,7 @@ class _MessageOutput(Output):
 
     def leave_out(self, tensor: Any) -> Any:
         self.tensors.append(tensor)
-        return _fill, (_GAP,)
+        return same, (_GAP,)
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         if buffer is _GAP:
@@ -292,7 +282,7 @@ class _MessageOutput(Output):
         return False
 
 
-class _HostOutput(_MessageOutput):
+class _HostOutput(MessageOutput):
     """For what must lie in host memory. Each unpickling uploads a CUDA tensor anew."""
 
     def leave_out(self, tensor: Any) -> Any:
@@ -308,10 +298,6 @@ def _are_equal(tensor: Any, copy: Any) -> bool:
         # Only a `bytearray` compares with any buffer as fast as memory can be read.
         return bool(copy.owner.obj == tensor.owner) if type(copy.owner.obj) is bytearray else False
     return bool(_frameworks.for_object(tensor).has_same_bits(tensor, copy))  # type: ignore[union-attr]
-
-
-def _fill(tensor: Any) -> Any:
-    return tensor
 
 
 def _upload(tensor: Any, device: Any) -> Any:
@@ -338,7 +324,7 @@ def dumps(
     if policy.replaces_torch_reducers and not (_is_usual(None) and _is_usual(object)):
         _allow_own_code(policy)
         return pickle.dumps(Call(_load_standard, bytes(_queues_pickler().dumps(obj)))), []
-    output = (_HostOutput if from_device else _MessageOutput)(policy)
+    output = (_HostOutput if from_device else MessageOutput)(policy)
     output.least_buffer = least_buffer
     memo = output.dump(obj, policy.by_value)
     if memos is not None:

@@ -17,7 +17,7 @@ from .._errors import OutOfMemoryError
 from .._native import SendPolicy
 from .._patch.registry import CONTEXTS, TICKETS
 from .._patch.standing_aside import heap_serves
-from . import by_value, pickler, spawning
+from . import Call, by_value, pickler, spawning
 
 T = TypeVar("T")
 # Where a `Popen` has the size of its child's pickles.
@@ -88,7 +88,7 @@ class TicketOutput(pickler.Output):
         """A plain `loads` is given no buffers. So an outer pickle brings them, as tickets."""
         self.dump(obj, wanted)
         if self.shared_buffers:
-            outer = pickler.Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
+            outer = Call(pickler.load_pieces, [self.joined()], self.shared_buffers)
             self.clear()
             self.settled = 0
             self.dump(outer, by_value.NOTHING)
@@ -149,7 +149,7 @@ def reduce_for_child(obj: object, popen: object) -> tuple[Any, ...]:
     with contextlib.suppress(OutOfMemoryError):
         to_child = heap_serves() and spawning.heap_for_child(_native.home())
         if to_child and (ticket := _native.send_pickle(output, to_child.keeper)):
-            inner = pickler.Call(_native.HeapPickle, pickler.Call(_redeem, to_child, ticket))
+            inner = Call(_native.HeapPickle, Call(_redeem, to_child, ticket))
     return _load_in_child, (spawning.heaps_for_child(popen), inner or output.joined())
 
 

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import Any
 
-from .. import _frameworks, _libc, _native
+from .. import _frameworks, _libc
 from .._patch.registry import WORKER_LOOP
-from .._pickle import by_value, pickler, tickets
+from .._pickle import Call, by_value, pickler, tickets
 
 # Where a child's `Popen` has the pickle, until the child has its descriptor.
 KEPT_FOR_CHILD = "_tensorhop_dataset"
@@ -30,21 +30,20 @@ _OTHERS = (("data_queue",), ("worker_id",), ("num_workers",))
 _epochs: weakref.WeakKeyDictionary[Any, "_Common | None"] = weakref.WeakKeyDictionary()
 
 
-class _Reduced:
-    def __init__(self, reduce: Any, *args: object) -> None:
-        self.reduce, self.args = reduce, args
+class _Ticket:
+    """A shared tensor, which gets a new ticket each time that it is pickled."""
+
+    def __init__(self, tensor: object) -> None:
+        self.tensor = tensor
 
     def __reduce__(self) -> Any:
-        return self.reduce(*self.args)
+        return tickets.TicketOutput()._issue(self.tensor)
 
 
-class _Common(tickets.TicketOutput):
-    def __init__(self) -> None:
-        super().__init__()
-        # What each worker's own pickle must bring, in the order of the gaps.
-        self.left_out: list[Any] = []
-        self.is_reusable, self.settled_buffers = True, 0
-        self.fd: int | None = None
+class _Common(tickets.TicketOutput, pickler.MessageOutput):
+    is_reusable, least_buffer = True, pickler.UNFRAMED_BYTES
+    fd: int | None = None
+    is_in_band = pickler.MessageOutput.is_in_band
 
     def move_to_file(self) -> None:
         """A long pickle then lies in memory once, and is not copied for each worker."""
@@ -55,8 +54,10 @@ class _Common(tickets.TicketOutput):
                     file.writelines(self)
                 self.clear()
 
-    def for_child(self) -> Any:
-        return list(self) or reduction.DupFd(self.fd or 0)
+    def for_child(self) -> tuple[Any, list[Any]]:
+        """The pickle, and what the worker's own must bring, in the order of the gaps."""
+        left = [it if type(it) is _Ticket else pickle.PickleBuffer(it.owner) for it in self.tensors]
+        return list(self) or reduction.DupFd(self.fd or 0), left
 
     def __del__(self, close: Any = os.close) -> None:
         if self.fd is not None:
@@ -69,30 +70,8 @@ class _Common(tickets.TicketOutput):
             self.is_reusable = False
         return reduced
 
-    def settle(self) -> None:
-        super().settle()
-        start, self.settled_buffers = self.settled_buffers, len(self.left_out)
-        for index, left in enumerate(self.left_out[start:], start):
-            if type(left) is pickle.PickleBuffer and not _native.is_shared_buffer(
-                flat := left.raw(), _native.SendPolicy.DROP_IN
-            ):
-                self.left_out[index] = pickle.PickleBuffer(
-                    (bytes if flat.readonly else bytearray)(flat)
-                )
-
-    def _issue(self, obj: object) -> tuple[Any, ...]:
-        self.left_out.append(_Reduced(tickets.TicketOutput()._issue, obj))
-        return pickler._fill, (pickler._GAP,)
-
-    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        if buffer is pickler._GAP:
-            return False
-        flat = buffer.raw()
-        is_large = len(flat) >= pickler.UNFRAMED_BYTES
-        if not is_large and not _native.is_shared_buffer(flat, _native.SendPolicy.DROP_IN):
-            return True
-        self.left_out.append(pickle.PickleBuffer(flat))
-        return False
+    def _issue(self, obj: object) -> Any:
+        return self.leave_out(_Ticket(obj))
 
 
 def _load(source: Any, left_out: list[Any]) -> Any:
@@ -150,8 +129,7 @@ def pickled_once(process: Any, popen: Any) -> Iterator[None]:
     if common is not None:
         vars(popen)[KEPT_FOR_CHILD] = common
         own = [None if place in places else value for place, value in enumerate(args)]
-        fields = own, places, common.for_child(), common.left_out
-        process._args = _Reduced(lambda: (_arguments, fields))
+        process._args = Call(_arguments, own, places, *common.for_child())
     try:
         yield
     finally:

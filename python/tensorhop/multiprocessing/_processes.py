@@ -10,7 +10,7 @@ from typing import Any
 from .. import _activity, _imports, _native
 from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
-from .._pickle import pickler, spawning, tickets
+from .._pickle import Call, spawning, tickets
 from .._torch import loaders
 
 _IS_PICKLING = "_tensorhop_is_pickling"
@@ -95,5 +95,5 @@ def reduce(process: Any, protocol: Any) -> Any:
     with _imports.loaded("_start.datasets").pickled_once(process, popen):
         load, arguments = tickets.reduce_for_child(process, popen)
     # The child would otherwise import the drop-in with the program's modules for standard ones.
-    steps = pickler.Call(_imports.load, "multiprocessing"), pickler.Call(load, *arguments)
+    steps = Call(_imports.load, "multiprocessing"), Call(load, *arguments)
     return operator.itemgetter(1), (steps,)
