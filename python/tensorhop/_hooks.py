@@ -1,6 +1,7 @@
 """What the native module calls back into. Modules that are slow to import load on first use."""
 
 import atexit
+import functools
 import os
 import sys
 import warnings
@@ -11,9 +12,7 @@ from ._channels.base import prepare_to_send
 from ._channels.frozen import of_segments
 from ._patch import fork_warning
 
-_finishes_at_exit = False
-
-channel_was_made = prepare_to_send
+channel_was_made, frozen = prepare_to_send, of_segments
 
 
 def reader(cls: type) -> Any:
@@ -46,10 +45,6 @@ def loads(data: bytes, tensors: list[Any]) -> Any:
     return _imports.loaded("_pickle.pickler").loads(data, tensors)
 
 
-def frozen(segments: list[Any]) -> Any:
-    return of_segments(*segments)
-
-
 def remote_error(account: dict[str, Any]) -> Any:
     return _imports.loaded("_channels.service.errors").rebuild(account)
 
@@ -78,32 +73,24 @@ def lock_has_passed_on() -> None:
     )
 
 
+@functools.cache
 def before_cuda_send() -> None:
     """See to it that what this process sends does not depend on it after a clean exit."""
-    global _finishes_at_exit
-    if not _finishes_at_exit:
-        util = _imports.import_safely("multiprocessing.util")
-        # A child of multiprocessing skips atexit. A negative priority runs after its own children.
-        util.Finalize(None, _native.finish_cuda, exitpriority=-100)
-        util.register_after_fork(_native, lambda _: _register_again())
-        atexit.register(_native.finish_cuda)
-        _finishes_at_exit = True
+    util = _imports.import_safely("multiprocessing.util")
+    # A child of multiprocessing skips atexit. A negative priority runs after its own children.
+    util.Finalize(None, _native.finish_cuda, exitpriority=-100)
+    util.register_after_fork(_native, _register_again)
+    atexit.register(_native.finish_cuda)
 
 
-def _forget() -> None:
-    global _finishes_at_exit
-    _finishes_at_exit = False
-
-
-def _register_again() -> None:
+def _register_again(_module: object) -> None:
     """A starting process drops its finalizers, those from importing `__main__` included."""
-    if _finishes_at_exit:
-        _forget()
-        before_cuda_send()
+    if before_cuda_send.cache_info().currsize:
+        before_cuda_send.__wrapped__()
 
 
 # Asking for the reports logs those that are waiting.
-os.register_at_fork(after_in_child=_forget, after_in_parent=_native.reports)
+os.register_at_fork(after_in_child=before_cuda_send.cache_clear, after_in_parent=_native.reports)
 atexit.register(_native.reports)
 atexit.register(_native.forget_usual_entries)
 fork_warning.register()

@@ -11,7 +11,7 @@ import os
 import queue
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import _native
 from .._waiting import LONGEST_SLEEP
@@ -135,3 +135,12 @@ async def retry(
             if shown:
                 shown.time_out()
     return attempt()
+
+
+async def send(channel: Any, attempt: Any, obj: object, timeout: Any, is_nearly_ready: Any) -> Any:
+    """The same for a sender, for which the channel keeps room between its tries."""
+    tries = _native.Tries()
+    try:
+        return await retry(channel, "put", lambda: attempt(obj, tries), timeout, is_nearly_ready)
+    finally:
+        tries.give_up_turn(channel)

@@ -33,15 +33,23 @@ def checked_maxbytes(maxbytes: int) -> int:
     return min(number, _LARGEST_MAXBYTES)
 
 
-def no_options() -> dict[str, Any]:
+def _no_options() -> dict[str, Any]:
     return {}
 
 
-class Channel:
+class Closing:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self: Any, *error: object) -> None:
+        self.close()
+
+
+class Channel(Closing):
     """The base of the public channels. A lasting name outlives a handle that is only dropped."""
 
     # Checks the constructor's options, and gives the arguments of the native `_create`.
-    _settings_for: ClassVar[Callable[..., dict[str, Any]]]
+    _settings_for: ClassVar[Callable[..., dict[str, Any]]] = staticmethod(_no_options)
 
     @classmethod
     def open(
@@ -84,12 +92,6 @@ class Channel:
             lasting[1].detach()
         # Even this handle's twin may be there, if a destructor in its cycle is closing it.
         _DROPPED.pop(vars(self).pop("_lasting_name", None), None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _summary(self, depth: int, puts: int) -> str:
         """What its `repr` says of its contents."""

@@ -88,7 +88,7 @@ class FrozenDict(_Frozen, _native.FrozenDict, Mapping[K, T]):
 
 
 def _by_reference(frozen: _native.Segments) -> tuple[Any, ...]:
-    return of_segments, tuple(frozen._segments())
+    return of_segments, (frozen._segments(),)
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def _prepare() -> None:
         reduction.ForkingPickler.register(cls, _by_reference)
 
 
-def of_segments(*segments: Any) -> Any:
+def of_segments(segments: list[Any]) -> Any:
     """The container that has these segments, once they have arrived."""
     _prepare()
     if _native.Segments._is_map(segments[0]):
@@ -215,6 +215,6 @@ def freeze(items: Any) -> Any:
             except Exception as error:
                 add_note(error, f"This happened in freezing item {number}.")
                 raise
-        return of_segments(*freezer.finish())
+        return of_segments(freezer.finish())
     finally:
         freezer.abandon()

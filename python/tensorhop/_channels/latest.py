@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _imports, _native
-from .base import Channel, Name, no_options
+from .base import Channel, Name
 
 
 class Latest(_native.Latest, Channel):
@@ -15,7 +15,6 @@ class Latest(_native.Latest, Channel):
     """
 
     __module__ = "tensorhop"
-    _settings_for = staticmethod(no_options)
 
     def __init__(self, *, name: Name | None = None) -> None:
         self._bind_new(name)

@@ -32,10 +32,6 @@ native_maxsize: Callable[[_native.Queue], int] = vars(_native.Queue)["maxsize"].
 class BaseQueue(_native.Queue):
     """What `tensorhop.Queue` has in common with the queues of the drop-in."""
 
-    def empty(self) -> bool:
-        """Return whether the queue has no message."""
-        return self.qsize() == 0
-
     def full(self) -> bool:
         """Return whether the queue has `maxsize` messages."""
         return 0 < native_maxsize(self) <= self.qsize()
@@ -52,6 +48,10 @@ class BaseQueue(_native.Queue):
 
 class Receiver:
     """The ways to receive that a queue and a subscription build on their native ones."""
+
+    def empty(self: Any) -> bool:
+        """Return whether no message waits."""
+        return bool(self.qsize() == 0)
 
     def __iter__(self: Any) -> Iterator[Any]:
         try:
@@ -133,9 +133,4 @@ class Queue(BaseQueue, Receiver, Channel):
     async def put_async(self, obj: object, timeout: float | None = None) -> None:
         """Await room for `obj`, and send it. If that is cancelled, nothing was sent."""
         aio = _imports.loaded("_channels.aio")
-        tries = _native.Tries()
-        attempt = functools.partial(self._try_put, obj, tries)
-        try:
-            await aio.retry(self, "put", attempt, timeout, lambda: not self.full())
-        finally:
-            self._end_tries(tries)
+        await aio.send(self, self._try_put, obj, timeout, lambda: not self.full())

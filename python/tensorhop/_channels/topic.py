@@ -1,15 +1,14 @@
 """Every message to every reader. Its `publish` and `get` are native."""
 
 import contextlib
-import functools
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn
 
 from .. import _imports, _native
-from .base import Channel, Name, no_options
+from .base import Channel, Closing, Name
 from .queue import Receiver, checked_bound
 
 
-class Subscription(_native.Subscription, Receiver):
+class Subscription(_native.Subscription, Receiver, Closing):
     """What `Topic.subscribe` returns: the receiving half of a `Queue`.
 
     It belongs to the process that made it, whose threads may share it. It ends when it is closed or
@@ -35,10 +34,6 @@ class Subscription(_native.Subscription, Receiver):
         """How many messages `overflow="drop_oldest"` has made it miss. Closing keeps the count."""
         return self._dropped_in_all if self._closed else self._dropped()
 
-    def empty(self) -> bool:
-        """Return whether no message waits."""
-        return self.qsize() == 0
-
     def full(self) -> bool:
         """Return whether `maxsize` messages wait, or `maxbytes` bytes."""
         return 0 < self.maxsize <= self.qsize() or 0 < self.maxbytes <= self._backlog_bytes()
@@ -50,12 +45,6 @@ class Subscription(_native.Subscription, Receiver):
             self._dropped_in_all = self.dropped
         self._unsubscribe()
         self._close(True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         with contextlib.suppress(ValueError):
@@ -79,7 +68,6 @@ class Topic(_native.Topic, Channel):
     """
 
     __module__ = "tensorhop"
-    _settings_for = staticmethod(no_options)
 
     def __init__(self, *, name: Name | None = None) -> None:
         self._bind_new(name)
@@ -104,13 +92,9 @@ class Topic(_native.Topic, Channel):
 
     async def publish_async(self, obj: object, timeout: float | None = None) -> int:
         """Await room in every subscription, and publish. If that is cancelled, nobody got it."""
-        aio, tries = _imports.loaded("_channels.aio"), _native.Tries()
-        attempt = functools.partial(self._try_publish, obj, tries)
-        try:
-            # It polls too, since a subscriber's death wakes nobody.
-            reached: int = await aio.retry(self, "put", attempt, timeout, lambda: True)
-        finally:
-            self._end_tries(tries)
+        aio = _imports.loaded("_channels.aio")
+        # It polls too, since a subscriber's death wakes nobody.
+        reached: int = await aio.send(self, self._try_publish, obj, timeout, lambda: True)
         return reached
 
     def _summary(self, depth: int, puts: int) -> str:

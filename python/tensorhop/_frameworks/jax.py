@@ -20,18 +20,12 @@ def _describe(array: Any) -> _native.View | None:
         return None
 
 
-def builder(array: _native.Array) -> Any:
-    return jax.dlpack.from_dlpack(array)
-
-
 def reader(cls: type) -> Any:
-    return (
-        _describe
-        if hasattr(cls, "unsafe_buffer_pointer") and "Tracer" not in cls.__name__
-        else None
-    )
+    is_concrete = hasattr(cls, "unsafe_buffer_pointer") and "Tracer" not in cls.__name__
+    return _describe if is_concrete else None
 
 
+builder = jax.dlpack.from_dlpack
 take_apart = generic.pickle_unless_plain
 lies_in_shared_memory = generic.lies_in_shared_memory
 

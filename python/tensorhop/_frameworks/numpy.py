@@ -41,10 +41,6 @@ def _from_bytes(raw: Any, dtype: Any) -> Any:
     return raw.view(dtype)[..., 0]
 
 
-def _as_subclass(array: Any, cls: Any) -> Any:
-    return array.view(cls)
-
-
 def _is_only_elements(cls: type) -> bool:
     """Whether a class leaves pickling to `ndarray`, which keeps nothing but the elements."""
     methods = "__reduce__", "__reduce_ex__", "__setstate__"
@@ -73,7 +69,7 @@ def take_apart(array: Any, sending: Sending) -> Any:
     if cls is np.ndarray:
         return _from_bytes, (raw, array.dtype)
     if _is_only_elements(cls):
-        return _as_subclass, (np.asarray(array), cls)
+        return np.ndarray.view, (np.asarray(array), cls)
     return NotImplemented
 
 
@@ -103,7 +99,7 @@ def share(arrays: list[Any]) -> list[Any]:
     made = {}
     for array, copy in zip(moving, copies, strict=True):
         bare = copy if copy.ndim == array.ndim else _from_bytes(copy, array.dtype)
-        made[id(array)] = _as_subclass(bare, type(array))
+        made[id(array)] = bare.view(type(array))
     return [made.get(id(array), array) for array in arrays]
 
 

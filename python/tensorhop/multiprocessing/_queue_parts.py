@@ -14,6 +14,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, Self
 
 from .. import _native
+from .._channels.base import Closing
 from .._waiting import LONGEST_SLEEP, attempts, is_readable
 
 _POLL_SECONDS = 0.005
@@ -45,7 +46,7 @@ def _arrive(data: bytes) -> Any:
     return _Bytes(data) if _reading.wants_bytes else pickle.loads(data)
 
 
-class End:
+class End(Closing):
     """`_reader` or `_writer`. Like a pipe's, it passes by a subclass's `put` and `get`."""
 
     # Programs compare what `connection.wait` returns with `queue._reader`, so that must be one
@@ -64,12 +65,6 @@ class End:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return End.of, (self._queue, self._name)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     @property
     def closed(self) -> bool:
@@ -163,26 +158,14 @@ class Gauge:
         return self
 
     def _is_zero(self) -> bool:
-        return self.get_value() == 0
+        return self.get_value() <= 0
 
 
-class Room(NoLock):
+class Room(Gauge, NoLock):
     """`_sem`, which counts the free places. Sending takes one, so `acquire` only waits for it."""
 
     def __init__(self, queue: _native.Queue, places: int) -> None:
-        self._queue, self._places = queue, places
-
-    @property
-    def _semlock(self) -> Self:
-        return self
-
-    def get_value(self) -> int:
-        return self._places - _native.Queue.qsize(self._queue)
-
-    _get_value = get_value
-
-    def _is_zero(self) -> bool:
-        return self.get_value() <= 0
+        super().__init__(lambda: places - _native.Queue.qsize(queue))
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
         return any(not self._is_zero() for _ in attempts(timeout if block else 0, _POLL_SECONDS))
