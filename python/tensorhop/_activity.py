@@ -29,17 +29,14 @@ def show_name(_module: object = None) -> None:
 
 
 def _mark_exiting() -> None:
-    def then_mark(join_threads: Any) -> Any:
-        def join_and_mark() -> None:
-            join_threads()
-            _native.mark_exiting()
-
-        return join_and_mark
+    def join_and_mark(join_threads: Any) -> None:
+        join_threads()
+        _native.mark_exiting()
 
     # A child may run its finalizers before it joins its threads, and be killed while those work.
     others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
     has_threads = any(thread.is_alive() and not thread.daemon for thread in others)
-    if not (has_threads and CLEAN_EXIT.wrap({"_shutdown": then_mark})):
+    if not (has_threads and CLEAN_EXIT.surround({"_shutdown": join_and_mark})):
         _native.mark_exiting()
 
 

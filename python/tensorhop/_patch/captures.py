@@ -59,32 +59,25 @@ def may_have_used(address: int) -> bool:
     return (_native.pool_allocation_id(address) or 0) <= _newest_captured
 
 
-def _beginning(original: Any) -> Any:
+def _beginning(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """The announcement is kept on the object, so that it also ends if that is abandoned."""
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _note_capture(has_ended=False)
-        capture = _native.Capture()
-        try:
-            result = original(self, *args, **kwargs)
-            vars(self)[_CAPTURE] = capture
-        finally:
-            del capture  # A traceback would keep it.
-        return result
-
-    return method
+    _note_capture(has_ended=False)
+    capture = _native.Capture()
+    try:
+        result = original(self, *args, **kwargs)
+        vars(self)[_CAPTURE] = capture
+    finally:
+        del capture  # A traceback would keep it.
+    return result
 
 
-def _ending(original: Any) -> Any:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = original(self, *args, **kwargs)
-        finally:
-            vars(self).pop(_CAPTURE, None)
-        _note_capture(has_ended=True)
-        return result
-
-    return method
+def _ending(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = original(self, *args, **kwargs)
+    finally:
+        vars(self).pop(_CAPTURE, None)
+    _note_capture(has_ended=True)
+    return result
 
 
 def _note_unseen(name: str, _module: object = None) -> None:
@@ -96,7 +89,7 @@ def _announce(patch: Patch, _module: object) -> None:
     """A version with other classes must still import, and is one whose captures cannot be seen."""
     paths = filter(patch.original, patch.changes)
     with contextlib.suppress(TypeError):  # A native class refuses.
-        if patch.wrap({path: _beginning if "begin" in path else _ending for path in paths}):
+        if patch.surround({path: _beginning if "begin" in path else _ending for path in paths}):
             return _native.set_all_captures_announced(not _unseen)
     _note_unseen(patch.name)
 

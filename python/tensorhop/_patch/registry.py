@@ -90,6 +90,10 @@ class Patch:
         olds = {path: self.original(path) for path in paths}
         return self.apply({at: functools.wraps(old)(wrappers[at](old)) for at, old in olds.items()})
 
+    def surround(self, wrappers: dict[str, Callable[..., Any]]) -> bool:
+        """The same, where each is called with the old function first. That costs one more frame."""
+        return self.wrap({at: functools.partial(_method, it) for at, it in wrappers.items()})
+
     def _find(self, path: str) -> Any:
         module = sys.modules.get(self.module)
         try:
@@ -113,6 +117,10 @@ class Patch:
             if hasattr(found, "__code__") and not _is_like(found.__code__, expected):
                 return f"{self.module}.{path} has changed: it was {target}"
         return None
+
+
+def _method(wrapper: Callable[..., Any], old: Any) -> Any:
+    return lambda *args, **kwargs: wrapper(old, *args, **kwargs)
 
 
 def _is_like(code: Any, expected: str) -> bool:

@@ -18,47 +18,35 @@ _TEMPLATE = "tensorhop._start.child"
 _libraries_at_fork: list[str] = []
 
 
-def _timing_start(standard: Any) -> Any:
-    def start(self: Any) -> None:
-        began = time.monotonic()
-        standard(self)
-        loader, popen = places.loading.place, self._popen
-        site = channels.site("loader" if loader else "process", loader or places.here()[0])
-        pickled = getattr(popen, _imports.loaded("_pickle.tickets").PICKLED_BYTES, 0)
-        fields = {"method": str(getattr(popen, "method", "")), "pickled_bytes": pickled}
-        _journal.note("start", child=self.pid, began=began, site=site, **fields, **places.who())
-        asides.note_patches()
-
-    return start
+def _timing_start(standard: Any, self: Any) -> None:
+    began = time.monotonic()
+    standard(self)
+    loader, popen = places.loading.place, self._popen
+    site = channels.site("loader" if loader else "process", loader or places.here()[0])
+    pickled = getattr(popen, _imports.loaded("_pickle.tickets").PICKLED_BYTES, 0)
+    fields = {"method": str(getattr(popen, "method", "")), "pickled_bytes": pickled}
+    _journal.note("start", child=self.pid, began=began, site=site, **fields, **places.who())
+    asides.note_patches()
 
 
-def _timing_join(standard: Any) -> Any:
-    def join(self: Any, *args: Any, **kwargs: Any) -> None:
-        began, popen = time.monotonic(), self._popen
-        standard(self, *args, **kwargs)
-        if (status := getattr(popen, "returncode", None)) is not None:
-            _journal.note("join", child=popen.pid, began=began, status=status)
-
-    return join
+def _timing_join(standard: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    began, popen = time.monotonic(), self._popen
+    standard(self, *args, **kwargs)
+    if (status := getattr(popen, "returncode", None)) is not None:
+        _journal.note("join", child=popen.pid, began=began, status=status)
 
 
-def _noting_kill(standard: Any) -> Any:
-    def kill(self: Any) -> None:
-        standard(self)
-        _journal.note("kill", child=self.pid)
-
-    return kill
+def _noting_kill(standard: Any, self: Any) -> None:
+    standard(self)
+    _journal.note("kill", child=self.pid)
 
 
-def _timing_work(standard: Any) -> Any:
-    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _journal.note("ready", name=places.name_of(self), **_how_it_began())
-        try:
-            return standard(self, *args, **kwargs)
-        finally:
-            _journal.note("done")
-
-    return _bootstrap
+def _timing_work(standard: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    _journal.note("ready", name=places.name_of(self), **_how_it_began())
+    try:
+        return standard(self, *args, **kwargs)
+    finally:
+        _journal.note("done")
 
 
 def _how_it_began() -> dict[str, object]:
@@ -105,7 +93,7 @@ def _why_cold() -> str:
 
 def watch() -> None:
     os.register_at_fork(after_in_child=_note_fork)
-    TIMED_WORKERS.wrap(
+    TIMED_WORKERS.surround(
         {
             "BaseProcess.start": _timing_start,
             "BaseProcess.join": _timing_join,

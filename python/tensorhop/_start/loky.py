@@ -1,7 +1,6 @@
 """Where joblib's default backend launches a worker: its way in for templates."""
 
 import contextlib
-import functools
 import marshal
 import os
 import sys
@@ -74,4 +73,4 @@ def _is_plain(*data: Any) -> bool:
 
 
 def patch(_module: object) -> None:
-    LOKY_LAUNCH.wrap({"fork_exec": lambda old: functools.partial(_launch, old)})
+    LOKY_LAUNCH.surround({"fork_exec": _launch})

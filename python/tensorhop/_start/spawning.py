@@ -53,7 +53,7 @@ def _patch() -> bool:
         _imports.import_safely(name)
     _imports.when_imported(FORK_SERVER.module, _patch_fork_server)
     fits = all(patch.fits() for patch in (PREPARATION, IMPORTS, DRAWS))
-    return fits and LAUNCH.wrap({"spawnv_passfds": lambda old: functools.partial(_launch, old)})
+    return fits and LAUNCH.surround({"spawnv_passfds": _launch})
 
 
 def statement(module: str, function: str, *args: object) -> str:
@@ -146,7 +146,7 @@ def launch_warm(
 
 
 def _patch_fork_server(_module: object) -> None:
-    FORK_SERVER.wrap({"connect_to_new_process": lambda old: functools.partial(_ask, old)})
+    FORK_SERVER.surround({"connect_to_new_process": _ask})
 
 
 def _ask(standard: Callable[[Any], Any], fds: list[int]) -> Any:

@@ -12,13 +12,11 @@ from .._patch.registry import COLLECTING
 
 
 def _calling_in_loans(original: Any) -> Any:
-    def function() -> Any:
-        _native.call_in_loans()
-        return original()
-
-    return function
+    _native.call_in_loans()
+    return original()
 
 
 @functools.cache
 def apply() -> None:
-    COLLECTING.wrap({it: _calling_in_loans for it in COLLECTING.changes if COLLECTING.original(it)})
+    paths = filter(COLLECTING.original, COLLECTING.changes)
+    COLLECTING.surround(dict.fromkeys(paths, _calling_in_loans))

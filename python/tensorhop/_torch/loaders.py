@@ -94,7 +94,7 @@ class _PinningQueue:
 def _wrap_pin_thread() -> bool:
     """A loader looks the thread's function up after it has started its workers."""
 
-    def pinning(loop: Any) -> Any:
-        return lambda results, *args, **kwargs: loop(_PinningQueue(results), *args, **kwargs)
+    def pinning(loop: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
+        return loop(_PinningQueue(results), *args, **kwargs)
 
-    return PIN_THREAD.wrap({"_pin_memory_loop": pinning})
+    return PIN_THREAD.surround({"_pin_memory_loop": pinning})

@@ -10,6 +10,7 @@ looking at live objects, and are used only if trying them out has the expected e
 """
 
 import ctypes
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,10 @@ _REFERENCES, _DATA, _CONTEXT, _SIZE, _SEARCHED = 8, 16, 32, 48, 96
 _is_shared = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
 _storage_use_count = torch._C._storage_Use_Count
 _use_count = torch.Tensor._use_count
-_has_storage = torch._C._has_storage
+has_storage = torch._C._has_storage
+# Whether it is one of autograd's zero tensors, which have no memory.
+is_all_zeros = torch.Tensor._is_zerotensor
+base_of, identity = operator.attrgetter("_base"), operator.attrgetter("_cdata")
 without_subclasses: Any = torch._C.DisableTorchFunction
 negated = torch._neg_view
 from_dlpack = torch._C._from_dlpack
@@ -178,10 +182,6 @@ def set_allocator_settings(text: str) -> None:
     (newer or torch.cuda.memory._set_allocator_settings)(text)
 
 
-def identity(storage: torch.UntypedStorage) -> int:
-    return int(storage._cdata)
-
-
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors use a storage, in Python or not."""
     return int(_storage_use_count(storage._cdata)) - 1
@@ -190,19 +190,6 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 def references_to(tensor: torch.Tensor) -> int:
     """Those from C++: from its views, from autograd and from DLPack exports."""
     return int(_use_count(tensor)) - 1
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    return bool(_has_storage(tensor))
-
-
-def is_all_zeros(tensor: torch.Tensor) -> bool:
-    """Whether it is one of autograd's zero tensors, which have no memory."""
-    return bool(tensor._is_zerotensor())
 
 
 def is_shared_by_torch(storage: Any) -> bool:
