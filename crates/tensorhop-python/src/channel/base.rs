@@ -136,6 +136,23 @@ pub(crate) use kind;
 
 #[pymethods]
 impl Channel {
+    /// For the kinds that have no options. The others have their own.
+    #[pyo3(signature = (*, name = None, lasting = false, timeout = None))]
+    fn _create(
+        this: &Bound<'_, Self>,
+        name: Option<&str>,
+        lasting: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let naming = Naming::new(name, lasting);
+        match this.get().kind {
+            Some(ChannelKind::Latest) => Self::create(this, Inner::Latest, (), naming, timeout),
+            Some(ChannelKind::Topic) => Self::create(this, Inner::Topic, (), naming, timeout),
+            Some(_) => Err(PyValueError::new_err("this kind needs its options")),
+            None => Self::bind(this, Inner::Event(Call::new(this.py()).run(raw::Event::create)?)),
+        }
+    }
+
     fn _open(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<()> {
         let opened = Call::timed(this.py(), true, timeout)?.run(|deadline| match this.get().kind {
             Some(ChannelKind::Queue) => Open::open(name, deadline).map(Inner::Queue),

@@ -1,9 +1,8 @@
 //! The drop-in's event. It has no messages and no name, but its handle travels as a channel's does.
 
 use pyo3::prelude::*;
-use tensorhop::raw;
 
-use super::base::{Channel, Inner, Unused, kind};
+use super::base::{Channel, Unused, kind};
 use crate::runtime::call::Call;
 
 #[pyclass(frozen, subclass, extends = Channel, module = "tensorhop._native")]
@@ -15,11 +14,6 @@ impl Event {
     #[pyo3(signature = (*_args, **_kwargs))]
     fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(None).add_subclass(Self)
-    }
-
-    fn _create(this: &Bound<'_, Self>) -> PyResult<()> {
-        let event = Call::new(this.py()).run(raw::Event::create);
-        Channel::bind(this.as_super(), Inner::Event(event?))
     }
 
     fn is_set(this: &Bound<'_, Self>) -> PyResult<bool> {

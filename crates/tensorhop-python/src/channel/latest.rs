@@ -1,9 +1,9 @@
 //! The latest value.
 
 use pyo3::prelude::*;
-use tensorhop::raw::{ChannelKind, Naming};
+use tensorhop::raw::ChannelKind;
 
-use super::base::{Channel, Inner, Unused, kind};
+use super::base::{Channel, Unused, kind};
 use crate::arrays::policy::SendPolicy;
 use crate::codec::decode::decode;
 use crate::codec::sending::send;
@@ -18,16 +18,6 @@ impl Latest {
     #[pyo3(signature = (*_args, **_kwargs))]
     fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(Some(ChannelKind::Latest)).add_subclass(Self)
-    }
-
-    #[pyo3(signature = (*, name = None, lasting = false, timeout = None))]
-    fn _create(
-        this: &Bound<'_, Self>,
-        name: Option<&str>,
-        lasting: bool,
-        timeout: Option<f64>,
-    ) -> PyResult<()> {
-        Channel::create(this.as_super(), Inner::Latest, (), Naming::new(name, lasting), timeout)
     }
 
     fn _version(this: &Bound<'_, Self>) -> PyResult<u64> {

@@ -1,7 +1,7 @@
 //! The topic, and its subscriptions.
 
 use pyo3::prelude::*;
-use tensorhop::raw::{self, ChannelKind, Naming, Turn};
+use tensorhop::raw::{self, ChannelKind, Turn};
 
 use super::base::{Channel, Inner, Unused, kind};
 use super::queue::Tries;
@@ -36,16 +36,6 @@ impl Topic {
     #[pyo3(signature = (*_args, **_kwargs))]
     fn new(_args: Unused<'_>, _kwargs: Option<Unused<'_>>) -> PyClassInitializer<Self> {
         Channel::unbound(Some(ChannelKind::Topic)).add_subclass(Self)
-    }
-
-    #[pyo3(signature = (*, name = None, lasting = false, timeout = None))]
-    fn _create(
-        this: &Bound<'_, Self>,
-        name: Option<&str>,
-        lasting: bool,
-        timeout: Option<f64>,
-    ) -> PyResult<()> {
-        Channel::create(this.as_super(), Inner::Topic, (), Naming::new(name, lasting), timeout)
     }
 
     /// Give a snapshot of `obj` to every subscription, and return how many there are.

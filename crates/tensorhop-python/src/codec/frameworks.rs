@@ -1,14 +1,14 @@
 //! Which adapter reads a type, and which one builds a received tensor.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 use tensorhop::Tensor;
-use tensorhop::raw::TypeTag;
+use tensorhop::raw::{TypeTag, lock};
 
 use crate::arrays::array::{self, Array, Described};
 use crate::arrays::ndarray::Buffers;
@@ -52,16 +52,16 @@ impl Handler {
     }
 }
 
-/// By the type's address. Only types with a handler are listed, and those are kept alive.
-static READERS: Mutex<Option<FxHashMap<usize, &'static Handler>>> = Mutex::new(None);
+/// By the type's address. Only types with a handler are listed, and those are kept alive. It is locked
+/// only with the GIL held, and never around Python code.
+static READERS: Mutex<FxHashMap<usize, &'static Handler>> =
+    Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// The handler that reads objects of exactly this type.
 #[inline]
 pub fn reader(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static Handler>> {
-    // It is locked only with the GIL held, and never around Python code.
-    let readers = || READERS.lock().unwrap_or_else(PoisonError::into_inner);
     let key = object.get_type_ptr() as usize;
-    if let Some(known) = readers().as_ref().and_then(|readers| readers.get(&key)) {
+    if let Some(known) = lock(&READERS).get(&key) {
         return Ok(Some(known));
     }
     let class: Bound<'_, PyType> = object.get_type();
@@ -71,14 +71,13 @@ pub fn reader(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static Handler>> {
     }
     std::mem::forget(class);
     let handler = &*Box::leak(Box::new(Handler::new(found)));
-    readers().get_or_insert_default().insert(key, handler);
+    lock(&READERS).insert(key, handler);
     Ok(Some(handler))
 }
 
 /// Whether [`reader`] has found a handler for this type before. Unlike that, it runs no Python.
 pub fn is_known(object: &Bound<'_, PyAny>) -> bool {
-    let readers = READERS.lock().unwrap_or_else(PoisonError::into_inner);
-    readers.as_ref().is_some_and(|readers| readers.contains_key(&(object.get_type_ptr() as usize)))
+    lock(&READERS).contains_key(&(object.get_type_ptr() as usize))
 }
 
 /// Whether an object is a tensor that a message takes as it is.

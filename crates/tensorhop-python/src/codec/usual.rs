@@ -3,11 +3,12 @@
 //! Nothing announces such a change. So Python lists the entries of dictionaries that decide it, and
 //! each message looks at those that bear on it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use tensorhop::raw::lock;
 
 use crate::runtime::call::hooks;
 
@@ -16,18 +17,14 @@ type Entry = (Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>);
 
 type Known = FxHashMap<usize, (Py<PyAny>, Arc<[Entry]>)>;
 
-/// By the subject's address, with the subject. `None` once the program is exiting.
+/// By the subject's address, with the subject. `None` once the program is exiting. It is locked
+/// only with the GIL held, and never around Python code.
 static KNOWN: Mutex<Option<Known>> = Mutex::new(Some(Known::with_hasher(FxBuildHasher)));
-
-/// It is locked only with the GIL held, and never around Python code.
-fn known() -> MutexGuard<'static, Option<Known>> {
-    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The entries lead to the program's globals, whose files are flushed only if those can be freed.
 #[pyfunction]
 pub fn forget_usual_entries() {
-    let _dropped_unlocked = known().take();
+    let _dropped_unlocked = lock(&KNOWN).take();
 }
 
 /// `subject` is `None` for plain containers, `object` for any pickle, or the type of a tensor.
@@ -35,18 +32,18 @@ pub fn forget_usual_entries() {
 #[inline]
 pub fn pickles_as_usual(subject: &Bound<'_, PyAny>) -> PyResult<bool> {
     let (py, address) = (subject.py(), subject.as_ptr() as usize);
-    let found = known().as_ref().and_then(|known| Some(known.get(&address)?.1.clone()));
+    let found = lock(&KNOWN).as_ref().and_then(|known| Some(known.get(&address)?.1.clone()));
     let entries = match found {
         Some(entries) => entries,
         None => {
             let listed = match hooks(py)?.call_method1("usual_entries", (subject,)) {
                 // The package may have been cleared. The standard pickler is never wrong.
-                Err(_) if known().is_none() => return Ok(false),
+                Err(_) if lock(&KNOWN).is_none() => return Ok(false),
                 listed => listed?,
             };
             let entries: Arc<[Entry]> = listed.extract::<Vec<Entry>>()?.into();
             let kept = (subject.clone().unbind(), entries.clone());
-            let _dropped_unlocked = known().as_mut().map(|known| known.insert(address, kept));
+            let _dropped_unlocked = lock(&KNOWN).as_mut().map(|known| known.insert(address, kept));
             entries
         }
     };

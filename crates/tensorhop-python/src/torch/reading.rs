@@ -5,10 +5,11 @@
 //! the old memory here until its readers are done.
 
 use std::collections::hash_map::Entry;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use tensorhop::raw::lock;
 
 #[derive(Default)]
 struct Readers {
@@ -18,11 +19,7 @@ struct Readers {
 
 /// By the address of the storage's Python object, of which each storage has only one. It is locked
 /// only with the GIL held, and never around Python code.
-fn listed() -> MutexGuard<'static, FxHashMap<usize, Readers>> {
-    static LISTED: Mutex<FxHashMap<usize, Readers>> =
-        Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
-    LISTED.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static LISTED: Mutex<FxHashMap<usize, Readers>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// Keeps objects, and the memory that any storages among them have now. It may be dropped on any
 /// thread.
@@ -31,7 +28,7 @@ pub struct Reading(Vec<Py<PyAny>>);
 impl Reading {
     pub fn new<'a, 'py: 'a>(owners: impl IntoIterator<Item = &'a Bound<'py, PyAny>>) -> Self {
         let owners: Vec<_> = owners.into_iter().map(|owner| owner.clone().unbind()).collect();
-        let mut listed = listed();
+        let mut listed = lock(&LISTED);
         owners
             .iter()
             .for_each(|owner| listed.entry(owner.as_ptr() as usize).or_default().count += 1);
@@ -43,7 +40,7 @@ impl Drop for Reading {
     fn drop(&mut self) {
         // With the GIL, so that the memory goes now and not at the program's next call.
         Python::try_attach(|_| {
-            let (mut listed, mut old_memory) = (listed(), Vec::new());
+            let (mut listed, mut old_memory) = (lock(&LISTED), Vec::new());
             for owner in &self.0 {
                 if let Entry::Occupied(mut readers) = listed.entry(owner.as_ptr() as usize) {
                     readers.get_mut().count -= 1;
@@ -59,13 +56,13 @@ impl Drop for Reading {
 }
 
 pub fn is_being_read(storage: &Bound<'_, PyAny>) -> bool {
-    listed().contains_key(&(storage.as_ptr() as usize))
+    lock(&LISTED).contains_key(&(storage.as_ptr() as usize))
 }
 
 /// Keeps `old`, which has the memory that `storage` has just left, while anybody is reading that.
 #[pyfunction]
 pub fn keep_for_readers(storage: &Bound<'_, PyAny>, old: &Bound<'_, PyAny>) {
-    if let Some(readers) = listed().get_mut(&(storage.as_ptr() as usize)) {
+    if let Some(readers) = lock(&LISTED).get_mut(&(storage.as_ptr() as usize)) {
         readers.old_memory.push(old.clone().unbind());
     }
 }
@@ -73,5 +70,5 @@ pub fn keep_for_readers(storage: &Bound<'_, PyAny>, old: &Bound<'_, PyAny>) {
 /// For a forked child, which has none of the threads that were reading.
 #[pyfunction]
 pub fn forget_readers() {
-    let _freed_outside_the_lock = std::mem::take(&mut *listed());
+    let _freed_outside_the_lock = std::mem::take(&mut *lock(&LISTED));
 }
