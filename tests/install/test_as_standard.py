@@ -9,25 +9,38 @@ from support.command import RUN
 
 
 @pytest.mark.parametrize(
-    "name",
+    "program",
     [
-        "tasks_with_side_effects_raise",
-        "own_reductions_arrive_as_written",
-        "torch_reducers_can_be_removed_or_outranked",
-        "messages_larger_than_the_budget",
-        "a_backlog_keeps_its_order_count_and_bound",
-        "a_pool_that_lasts_until_the_end",
-        "others_count_a_backlog",
-        "a_child_is_joined_before_it_is_read_beside_backlogs",
-        "small_messages_fill_a_pipe",
-        "imports_fail_before_the_first_use",
-        "imports_fail_after_the_first_use",
-        "forks_have_the_resource_tracker_in_common",
+        "as_standard:tasks_with_side_effects_raise",
+        "as_standard:own_reductions_arrive_as_written",
+        "as_standard:torch_reducers_can_be_removed_or_outranked",
+        "as_standard:messages_larger_than_the_budget",
+        "as_standard:a_backlog_keeps_its_order_count_and_bound",
+        "as_standard:a_pool_that_lasts_until_the_end",
+        "as_standard:others_count_a_backlog",
+        "as_standard:a_child_is_joined_before_it_is_read_beside_backlogs",
+        "as_standard:small_messages_fill_a_pipe",
+        "as_standard:imports_fail_before_the_first_use",
+        "as_standard:imports_fail_after_the_first_use",
+        "as_standard:forks_have_the_resource_tracker_in_common",
+        "unedited:later_exit_handler_stops_a_child",
+        "unedited:own_pickler",
+        "unedited:own_connection",
+        "unedited:patched_connection",
+        "unedited:first_use_at_exit",
+        "unedited:first_use_while_a_thread_imports_torch",
+        "unedited:daemon_makes_a_pool",
+        "unedited:sends_that_cannot_wait",
+        "unedited:big_endian_arrays",
+        "unedited:pickled_connection",
+        "unedited:many_tasks_that_do_not_pickle",
+        "unedited:pools_made_from_their_classes",
+        "unedited:torch_imported_after_multiprocessing",
     ],
 )
-def test_a_program_prints_the_same(programs, name):
-    expected = programs.run(f"as_standard:{name}")
-    assert expected and programs.run(f"as_standard:{name}", launcher=RUN) == expected
+def test_a_program_prints_the_same(programs, program):
+    expected = programs.run(program)
+    assert expected and programs.run(program, launcher=RUN) == expected
 
 
 @pytest.mark.parametrize("launcher", [(), RUN])

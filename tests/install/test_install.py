@@ -18,29 +18,6 @@ def test_install_reaches_children_that_ignore_the_environment(programs):
     programs.run("kinds.py", "install-isolated", launcher=["-I", "-c", start])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "later_exit_handler_stops_a_child",
-        "own_pickler",
-        "own_connection",
-        "patched_connection",
-        "first_use_at_exit",
-        "first_use_while_a_thread_imports_torch",
-        "daemon_makes_a_pool",
-        "sends_that_cannot_wait",
-        "big_endian_arrays",
-        "pickled_connection",
-        "many_tasks_that_do_not_pickle",
-        "pools_made_from_their_classes",
-        "torch_imported_after_multiprocessing",
-    ],
-)
-def test_a_program_prints_the_same(programs, name):
-    expected = programs.run(f"unedited:{name}")
-    assert expected and programs.run(f"unedited:{name}", launcher=RUN) == expected
-
-
 @pytest.mark.parametrize("launcher", [(), RUN])
 def test_exit_handlers_keep_their_order(programs, tmp_path, launcher):
     program = "unedited:child_is_joined_before_earlier_exit_handlers"

@@ -138,11 +138,7 @@ class Soak:
         self.running[number] = os.fork() or work(role, number)
 
     def kill(self, number: int) -> None:
-        pid = self.running.pop(number)
-        os.kill(pid, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        if code != -signal.SIGKILL:
-            raise SoakError(f"worker {number} ended by itself, with {code}")
+        kill(number, self.running.pop(number))
         self.died_with_a_message += bool(self.is_taking[number])
 
     def having(self, role: Callable[[int], None]) -> list[int]:
@@ -203,6 +199,60 @@ def work(role: Callable[[int], None], number: int) -> NoReturn:
     finally:
         traceback.print_exc()
         os._exit(1)
+
+
+class Workers:
+    """Workers that all do the same, round after round. Each has its own number, from 1."""
+
+    COUNT = 4
+
+    def __init__(self, kills: int) -> None:
+        self.is_killed = zeros((kills + self.COUNT + 1,), np.bool_)
+        self.rounds = zeros((kills + self.COUNT + 1,), np.int64)
+        self.numbers = itertools.count(1)
+        self.running: dict[int, int] = {}
+
+    def use(self, me: int) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        number = next(self.numbers)
+        self.running[number] = os.fork() or work(self.use, number)
+
+    def kill(self, number: int) -> None:
+        self.is_killed[number] = True
+        kill(number, self.running.pop(number))
+
+    def await_whole_round(self, of: Callable[[Any], Any]) -> None:
+        """Of `any` survivor, or of `all`. Two ends of a round have a whole one between them."""
+        survivors = list(self.running)
+        before = self.rounds[survivors]
+        while not of(self.rounds[survivors] - before >= 2):
+            if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                raise SoakError(f"process {ended.si_pid} ended by itself")
+            time.sleep(0.0002)
+
+    def run(self, kills: int, chance: random.Random, going_on: Callable[[Any], Any]) -> None:
+        try:
+            for _ in range(self.COUNT):
+                self.start()
+            for _ in range(kills):
+                signal.alarm(DEADLINE_SECONDS)
+                time.sleep(chance.uniform(0, 0.003))
+                self.kill(chance.choice(list(self.running)))
+                self.await_whole_round(going_on)
+                self.start()
+            for number in list(self.running):
+                self.kill(number)
+        finally:
+            for pid in self.running.values():
+                os.kill(pid, signal.SIGKILL)
+
+
+def kill(number: int, pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
+        raise SoakError(f"worker {number} ended by itself, with {code}")
 
 
 def on_alarm(*_: object) -> None:

@@ -7,34 +7,25 @@ in must find nothing there, or the number of a worker that was killed.
 """
 
 import contextlib
-import itertools
 import os
 import random
-import signal
 import threading
-import time
 import warnings
 
 import numpy as np
 import tensorhop
 import tensorhop.multiprocessing as mp
-from soak import DEADLINE_SECONDS, SoakError, check_baseline, main, work, zeros
+from soak import SoakError, Workers, check_baseline, main, zeros
 
-WORKERS = 4
 LOCK, RECURSIVE, CONDITION = range(3)
 
 
-class Soak:
-    """Every worker ever started has its own number, from 1."""
-
+class Soak(Workers):
     def __init__(self, kills: int) -> None:
+        super().__init__(kills)
         self.lock, self.recursive = mp.Lock(), mp.RLock()
         self.condition, self.barrier = mp.Condition(), mp.Barrier(2)
         self.inside, self.inherited = zeros((3,), np.int64), zeros((3,), np.int64)
-        self.is_killed = zeros((kills + WORKERS + 1,), np.bool_)
-        self.rounds = zeros((kills + WORKERS + 1,), np.int64)
-        self.numbers = itertools.count(1)
-        self.running: dict[int, int] = {}
 
     def occupy(self, which: int, me: int) -> None:
         if before := self.inside[which]:
@@ -64,41 +55,11 @@ class Soak:
                 self.barrier.reset()
             self.rounds[me] += 1
 
-    def start(self) -> None:
-        number = next(self.numbers)
-        self.running[number] = os.fork() or work(self.use, number)
-
-    def kill(self, number: int) -> None:
-        pid, self.is_killed[number] = self.running.pop(number), True
-        os.kill(pid, signal.SIGKILL)
-        if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
-            raise SoakError(f"worker {number} ended by itself, with {code}")
-
-    def await_whole_round(self) -> None:
-        """Two more ends of a round, in one worker, have a whole round between them."""
-        survivors = list(self.running)
-        before = self.rounds[survivors]
-        while (self.rounds[survivors] - before).max() < 2:
-            time.sleep(0.0002)
-
 
 def run(kills: int, chance: random.Random) -> str:
     soak = Soak(kills)
     baseline = tensorhop.stats().used_bytes
-    try:
-        for _ in range(WORKERS):
-            soak.start()
-        for _ in range(kills):
-            signal.alarm(DEADLINE_SECONDS)
-            time.sleep(chance.uniform(0, 0.003))
-            soak.kill(chance.choice(list(soak.running)))
-            soak.await_whole_round()
-            soak.start()
-        for number in list(soak.running):
-            soak.kill(number)
-    finally:
-        for pid in soak.running.values():
-            os.kill(pid, signal.SIGKILL)
+    soak.run(kills, chance, any)
     return (
         f"{soak.rounds.sum()} rounds: no two workers had one lock at once; "
         f"{soak.inherited.sum()} times a lock passed on from a killed holder\n"

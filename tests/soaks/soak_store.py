@@ -7,18 +7,15 @@ value follows from its number, so a torn or reused one shows. Some values are fr
 """
 
 import collections
-import itertools
 import os
 import random
-import signal
-import time
 from typing import Any
 
 import numpy as np
 import tensorhop
-from soak import DEADLINE_SECONDS, SoakError, check_baseline, main, work, zeros
+from soak import SoakError, Workers, check_baseline, main, zeros
 
-WORKERS, KEYS, MAXBYTES = 4, 24, 1 << 20
+KEYS, MAXBYTES = 24, 1 << 20
 SIZES = (10, 3000, 40_000, 150_000)
 
 
@@ -36,16 +33,11 @@ def check(found: Any) -> None:
             raise SoakError(f"value {number} is torn")
 
 
-class Soak:
-    """Every worker ever started has its own number, from 1."""
-
+class Soak(Workers):
     def __init__(self, kills: int) -> None:
+        super().__init__(kills)
         self.store = tensorhop.Store(MAXBYTES, overflow="evict")
-        self.rounds = zeros((kills + WORKERS + 1,), np.int64)
-        self.is_killed = zeros((kills + WORKERS + 1,), np.bool_)
         self.makers, self.takeovers = zeros((KEYS,), np.int64), zeros((1,), np.int64)
-        self.numbers = itertools.count(1)
-        self.running: dict[int, int] = {}
 
     def make(self, key: int, me: int, number: int) -> Any:
         if before := self.makers[key]:
@@ -74,43 +66,12 @@ class Soak:
             check(kept[-1])
             self.rounds[me] += 1
 
-    def start(self) -> None:
-        number = next(self.numbers)
-        self.running[number] = os.fork() or work(self.use, number)
-
-    def kill(self, number: int) -> None:
-        pid, self.is_killed[number] = self.running.pop(number), True
-        os.kill(pid, signal.SIGKILL)
-        if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
-            raise SoakError(f"worker {number} ended by itself, with {code}")
-
-    def await_everybody(self) -> None:
-        """No survivor may be stuck behind the one that was killed."""
-        survivors = list(self.running)
-        before = self.rounds[survivors]
-        while (self.rounds[survivors] - before).min() < 2:
-            if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                raise SoakError(f"process {ended.si_pid} ended by itself")
-            time.sleep(0.0002)
-
 
 def run(kills: int, chance: random.Random) -> str:
     soak = Soak(kills)
     baseline = tensorhop.stats().used_bytes
-    try:
-        for _ in range(WORKERS):
-            soak.start()
-        for _ in range(kills):
-            signal.alarm(DEADLINE_SECONDS)
-            time.sleep(chance.uniform(0, 0.003))
-            soak.kill(chance.choice(list(soak.running)))
-            soak.await_everybody()
-            soak.start()
-        for number in list(soak.running):
-            soak.kill(number)
-    finally:
-        for pid in soak.running.values():
-            os.kill(pid, signal.SIGKILL)
+    # No survivor may be stuck behind the one that was killed.
+    soak.run(kills, chance, all)
     while soak.store:
         check(soak.store.popitem()[1])
     return (
