@@ -53,7 +53,7 @@ pub struct SemLock {
     count: AtomicI64,
     last_thread: AtomicUsize,
     /// The last thread that got it from a killed holder.
-    heir_thread: AtomicUsize,
+    new_owner: AtomicUsize,
 }
 
 impl SemLock {
@@ -64,7 +64,7 @@ impl SemLock {
             maxvalue,
             count: 0.into(),
             last_thread: 0.into(),
-            heir_thread: 0.into(),
+            new_owner: 0.into(),
         }
     }
 
@@ -120,7 +120,7 @@ impl SemLock {
         let Some(acquired) = acquired else { return Ok(false) };
         self.note_acquired();
         if let (Acquired::FromTheKilled, Counter::Lock(lock)) = (acquired, &self.counter) {
-            self.heir_thread.store(this_thread(), Relaxed);
+            self.new_owner.store(this_thread(), Relaxed);
             if timeout.is_none() && self.kind != RECURSIVE {
                 lock.expect_release_for_the_killed();
             }
@@ -140,7 +140,7 @@ impl SemLock {
             _ if is_recursive && self._count() > 1 => true,
             // Both sides of a bare `os.fork` may release a recursive lock.
             Counter::Lock(lock) => {
-                match lock.release(|| self.heir_thread.load(Relaxed) == this_thread()) {
+                match lock.release(|| self.new_owner.load(Relaxed) == this_thread()) {
                     Released::ForTheKilled if !is_recursive => return true,
                     released => released == Released::Yes || is_recursive,
                 }

@@ -5,12 +5,12 @@
 //! and its wake-up delays a waiter by one sleep.
 //!
 //! A program written for POSIX semaphores may itself release a killed holder's lock, and do so after
-//! the lock has passed on. That would let a third party in beside the heir. So the dead holder is then
-//! *owed* a release: the first by a process that does not have the lock, which changes nothing.
+//! the lock has passed on. That would let a third party in beside the new owner. So one *extra release*
+//! is then expected: the first by a process that does not have the lock, which changes nothing.
 //!
-//! Nothing says what a release is meant for, so two cases are guessed. An heir that would not have
-//! waited for ever may be that recovery itself, so its own release ends the debt. While one that would
-//! still has the lock, a release by another of its process's threads pays the debt too.
+//! Nothing says what a release is meant for, so two cases are guessed. A new owner that would not have
+//! waited for ever may be that recovery itself, so none is expected after its own release. While one
+//! that would still has the lock, a release by another of its process's threads counts as the extra one.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -37,18 +37,18 @@ const FOR_A_RIVAL: Duration = Duration::from_millis(20);
 struct State {
     /// Clearing `by` releases the holder's writes, and taking it acquires them.
     taken: Taken,
-    /// While a release is owed, the owner word of the process that got it from the killed one.
-    heir: U32,
+    /// While an extra release is expected, the owner word of the process that got it from the killed one.
+    new_owner: U32,
     /// One of the constants below.
-    debt: U32,
+    extra_release: U32,
 }
 
-/// The heir's own release ends the debt.
-const ENDS_WITH_THE_HEIR: u32 = 0;
-/// One release is expected besides the heir's.
-const LASTS: u32 = 1;
-/// The heir has released, and one more release is still expected.
-const HAS_LASTED: u32 = 2;
+/// None is expected once the new owner has released.
+const UNTIL_OWNER_RELEASES: u32 = 0;
+/// One release is expected besides the new owner's.
+const BESIDES_OWNERS_RELEASE: u32 = 1;
+/// The new owner has released, and one more release is still expected.
+const AFTER_OWNERS_RELEASE: u32 = 2;
 
 // SAFETY: `repr(C)`, and made of atomics.
 unsafe impl Shared for State {}
@@ -66,7 +66,7 @@ pub enum Acquired {
 pub enum Released {
     /// The lock is free now.
     Yes,
-    /// It was the one that a killed holder was owed.
+    /// It was the extra one, made for a killed holder.
     ForTheKilled,
     /// The lock was free already.
     NotTaken,
@@ -111,7 +111,7 @@ impl Lock {
 
     #[cold]
     fn try_inherit(&self) -> Option<Acquired> {
-        let (State { taken, heir, debt }, heap) = (&*self.state, self.hold().heap());
+        let (State { taken, new_owner, extra_release }, heap) = (&*self.state, self.hold().heap());
         if self.looks.is_due() {
             heap.pass_on_if_dead(taken);
         }
@@ -120,21 +120,21 @@ impl Lock {
             return None;
         }
         fault_point();
-        // One at a time, since one that came too late would spoil the heir's record of the debt.
+        // One at a time, since one that came too late would spoil the new owner's record.
         // A child that was not registered can never have the arena's lock, and goes on without.
         let alone = self.hold().begin(Wait::For(FOR_A_RIVAL));
         if matches!(alone, Err(Error::Stalled)) || !is_left() {
             return None;
         }
         fault_point();
-        // First, so that no release finds the lock passed on and nothing owed.
+        // First, so that no release finds the lock passed on and no extra one expected.
         let me = heap.member();
-        debt.init(ENDS_WITH_THE_HEIR);
-        heir.0.store(me, SeqCst);
+        extra_release.init(UNTIL_OWNER_RELEASES);
+        new_owner.0.store(me, SeqCst);
         fault_point();
         if taken.by.0.compare_exchange(Taken::BY_THE_KILLED, me, SeqCst, SeqCst).is_err() {
-            // The release that was owed came first. Until this store, another would be taken for it.
-            heir.0.store(0, SeqCst);
+            // The extra release came first. Until this store, another would be taken for it.
+            new_owner.0.store(0, SeqCst);
             return None;
         }
         Some(Acquired::FromTheKilled)
@@ -149,19 +149,19 @@ impl Lock {
         sleeping::until(self.hold(), Operation::Lock, released, deadline, || Ok(self.try_acquire()))
     }
 
-    /// For an heir that would have waited for ever: the program must have meant to release the lock.
+    /// For a new owner that would have waited for ever: the program must mean to release the lock.
     pub fn expect_release_for_the_killed(&self) {
-        self.state.debt.init(LASTS);
+        self.state.extra_release.init(BESIDES_OWNERS_RELEASE);
     }
 
-    /// Releases it, whoever took it. While a release is owed, `is_heir` is asked whether this thread
-    /// is the one that got it from the killed holder.
+    /// Releases it, whoever took it. While an extra release is expected, `is_new_owner` is asked whether
+    /// this thread is the one that got it from the killed holder.
     #[inline]
-    pub fn release(&self, is_heir: impl Fn() -> bool) -> Released {
-        let State { taken, heir, .. } = &*self.state;
+    pub fn release(&self, is_new_owner: impl Fn() -> bool) -> Released {
+        let State { taken, new_owner, .. } = &*self.state;
         loop {
             let by = taken.by.0.load(SeqCst);
-            if heir.0.load(SeqCst) != 0 && self.settles_debt(by, is_heir()) {
+            if new_owner.0.load(SeqCst) != 0 && self.is_extra_release(by, is_new_owner()) {
                 return Released::ForTheKilled;
             }
             if by == 0 {
@@ -176,20 +176,21 @@ impl Lock {
         }
     }
 
-    /// Whether this release is the one that is owed.
+    /// Whether this release is the extra one.
     #[cold]
-    fn settles_debt(&self, by: u32, is_heir: bool) -> bool {
-        let (State { heir, debt, .. }, me) = (&*self.state, self.hold().heap().member());
+    fn is_extra_release(&self, by: u32, is_new_owner: bool) -> bool {
+        let (State { new_owner, extra_release, .. }, me) =
+            (&*self.state, self.hold().heap().member());
         if by == me {
-            match debt.get() {
-                _ if heir.get() != me => {}
-                LASTS if !is_heir => return heir.0.swap(0, SeqCst) != 0,
-                ENDS_WITH_THE_HEIR => heir.0.store(0, SeqCst),
-                _ => debt.init(HAS_LASTED),
+            match extra_release.get() {
+                _ if new_owner.get() != me => {}
+                BESIDES_OWNERS_RELEASE if !is_new_owner => return new_owner.0.swap(0, SeqCst) != 0,
+                UNTIL_OWNER_RELEASES => new_owner.0.store(0, SeqCst),
+                _ => extra_release.init(AFTER_OWNERS_RELEASE),
             }
             return false;
         }
-        by != Taken::BY_THE_KILLED && heir.0.swap(0, SeqCst) != 0
+        by != Taken::BY_THE_KILLED && new_owner.0.swap(0, SeqCst) != 0
     }
 }
 

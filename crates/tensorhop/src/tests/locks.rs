@@ -91,7 +91,7 @@ fn one_that_comes_too_late_to_inherit_neither_ends_a_debt_nor_revives_one() {
             (|it: Child| assert!(it.signal(Signal::CONT).finished()), Some(late));
         late.take_if(|_| !until_the_end).into_iter().for_each(resume);
         resume(recovery);
-        assert!(!has_inherited || release(&lock), "the recovery took the heir's lock");
+        assert!(!has_inherited || release(&lock), "the recovery took the new owner's lock");
         let is_mine = lock.try_acquire().is_some();
         late.into_iter().for_each(resume);
         assert!(is_mine || lock.try_acquire().is_some());
