@@ -3,11 +3,13 @@
 //! A waiter that finds others keeping a busy channel going naps on a timer instead, since waking it for
 //! each message, or its spinning beside them, would cost more than the message. Receivers do that
 //! only where there are far more processes than cores, because their latency matters. Senders always
-//! do: they wait only when a full queue stands between their message and its receiver anyway.
+//! do: they wait only when a full queue stands between their message and its receiver anyway. Nobody does
+//! on the way of a call, whose caller would stand still meanwhile.
 //!
 //! One that keeps losing messages to other waiters naps too, briefly: they would all fight for the lock.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use crate::cuda;
@@ -60,6 +62,31 @@ impl<'a> Sleeper<'a> {
     }
 }
 
+/// Set while one of a signal's waiters spins or has been woken, and so is about to look. Nobody else need
+/// be woken then, which spares a system call for each message of a stream. So a waiter that has taken a
+/// message and leaves others must [`call`](Self::call) in its turn.
+///
+/// It is cleared before each sleep, and before the look that follows a spin or a sleep. One that is killed
+/// before it has cleared it delays the others by one sleep.
+#[repr(transparent)]
+pub(crate) struct Lookout(AtomicU32);
+
+impl Lookout {
+    /// Announces a change, and wakes up to `count` sleepers unless somebody is about to look.
+    #[inline]
+    pub(crate) fn call(&self, signal: &Signal, count: u32) {
+        signal.advance();
+        // If this sees it set, the swap that clears it acquires the change.
+        if self.0.swap(1, SeqCst) == 0 {
+            signal.notify(count);
+        }
+    }
+
+    fn set(&self, is_set: bool) {
+        self.0.swap(is_set.into(), SeqCst);
+    }
+}
+
 /// What a call waits on.
 pub(crate) struct Target<'a> {
     pub(crate) block: &'a Hold,
@@ -67,6 +94,8 @@ pub(crate) struct Target<'a> {
     pub(crate) operation: Operation,
     /// For a sender: what ends its nap early, once the others no longer keep the queue supplied.
     pub(crate) running_low: Option<&'a Signal>,
+    /// For the servers of a service.
+    pub(crate) lookout: Option<&'a Lookout>,
     /// Shorter than usual for a condition that may also change unannounced.
     pub(crate) longest_sleep: Duration,
 }
@@ -74,7 +103,7 @@ pub(crate) struct Target<'a> {
 impl<'a> Target<'a> {
     #[inline]
     pub(crate) fn new(block: &'a Hold, signal: &'a Signal, operation: Operation) -> Self {
-        Self { block, signal, operation, running_low: None, longest_sleep: SLICE }
+        Self { block, signal, operation, running_low: None, lookout: None, longest_sleep: SLICE }
     }
 }
 
@@ -103,7 +132,7 @@ impl Waiter {
     #[inline]
     pub(crate) fn until<T>(
         &self,
-        &Target { block, signal, operation, running_low, longest_sleep }: &Target<'_>,
+        &Target { block, signal, operation, running_low, lookout, longest_sleep }: &Target<'_>,
         deadline: &Deadline<'_>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
@@ -111,6 +140,8 @@ impl Waiter {
         let (mut may_spin, mut losses, mut previous) = (true, 0u32, None);
         // The first attempt leaves the signal's cache line with the other side, which writes it.
         let mut stamp = None;
+        let may_nap = lookout.is_none() && operation != Operation::Call;
+        let look_out = |is_set| lookout.inspect(|lookout| lookout.set(is_set));
         loop {
             if let Some(done) = attempt()? {
                 self.calls.store(self.calls.load(Relaxed).wrapping_add(1), Relaxed);
@@ -126,7 +157,9 @@ impl Waiter {
             let has_lost = previous.replace(seen).is_some_and(|previous| previous != seen);
             losses = if has_lost { losses + 1 } else { 0 };
             may_spin = deadline.pause(|| {
-                if (running_low.is_some() || heap.is_crowded()) && self.is_not_needed(seen) {
+                if (running_low.is_some() || may_nap && heap.is_crowded())
+                    && self.is_not_needed(seen)
+                {
                     match running_low {
                         Some(signal) => signal.sleep(signal.stamp(), slice.min(NAP)),
                         None => Futex::default().wait(0, slice.min(NAP)),
@@ -134,6 +167,7 @@ impl Waiter {
                     return false;
                 }
                 if losses > 1 {
+                    look_out(false);
                     Futex::default().wait(0, slice.min(LOSERS_NAP * losses.min(8)));
                     return true;
                 }
@@ -141,12 +175,15 @@ impl Waiter {
                     std::hint::spin_loop();
                     signal.stamp() != seen
                 };
+                look_out(may_spin && self.spinner.will_spin());
                 if may_spin && self.spinner.spin(slice, || (0..16).any(has_changed)) {
                     return true;
                 }
+                look_out(false);
                 sleeper.sleep(slice.min(longest_sleep), |limit| signal.sleep(seen, limit));
                 false
             })?;
+            look_out(false);
             stamp = Some(signal.stamp());
         }
     }

@@ -35,6 +35,12 @@ impl Signal {
         }
     }
 
+    /// Announces a change to those that have not fallen asleep yet.
+    #[inline]
+    pub(crate) fn advance(&self) {
+        self.0.word.fetch_add(2, AcqRel);
+    }
+
     /// Announces a change, and wakes at most `count` sleepers.
     #[inline]
     pub(crate) fn notify(&self, count: u32) {

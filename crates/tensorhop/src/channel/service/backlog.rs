@@ -14,11 +14,12 @@ use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Side};
 use crate::heap::mapped::Borrowed;
 use crate::heap::members::membership::MemberId;
+use crate::heap::members::status::Operation;
 use crate::heap::{BATCH, Heap, Hold};
 use crate::report::{NOT_FREED, OrReport};
 use crate::shm::txn::Wait;
 use crate::sys;
-use crate::waiting::Waiter;
+use crate::waiting::{Target, Waiter};
 
 /// While calls are being added, those of dead callers are cleared out this often.
 const PRUNED_EVERY_MS: u64 = 250;
@@ -41,6 +42,7 @@ pub(super) enum Taken {
 pub struct Backlog {
     pub(super) channel: Channel,
     pub(super) reply_waiter: Waiter,
+    call_waiter: Waiter,
     /// This process's serial, and above it the number of its slot as a caller, plus 1.
     slot: AtomicU64,
 }
@@ -64,7 +66,12 @@ impl Backlog {
     pub(super) fn new(service: &Hold) -> Result<Self> {
         service.body::<ServiceState>(SERVICE)?;
         let channel = Channel::attach(service.clone(), ChannelKind::Service)?;
-        Ok(Self { channel, reply_waiter: Waiter::default(), slot: 0.into() })
+        Ok(Self {
+            channel,
+            reply_waiter: Waiter::default(),
+            call_waiter: Waiter::default(),
+            slot: 0.into(),
+        })
     }
 
     #[inline]
@@ -152,12 +159,31 @@ impl Backlog {
                 let sequence = txn.list.appended.get().wrapping_add(1);
                 txn.append(call, |record| record.tag.init(sequence))?;
                 self.channel.finish(txn);
-                self.channel.state().arrivals.0.notify(1);
+                self.call_servers(1);
                 return Ok(sequence);
             }
             drop(txn);
             self.await_room(deadline)?;
         }
+    }
+
+    /// Sees to it that a server looks at the list.
+    #[inline]
+    pub(super) fn call_servers(&self, count: u32) {
+        self.state().lookout.0.call(&self.channel.state().arrivals.0, count);
+    }
+
+    /// Calls `attempt` until it gives something, again after each arrival.
+    #[inline]
+    pub(super) fn await_calls<T>(
+        &self,
+        deadline: &Deadline<'_>,
+        attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let arrivals =
+            Target::new(self.channel.hold(), &self.channel.state().arrivals.0, Operation::Get);
+        let target = Target { lookout: Some(&self.state().lookout.0), ..arrivals };
+        self.call_waiter.until(&target, deadline, attempt)
     }
 
     /// Ends a change that took calls out.

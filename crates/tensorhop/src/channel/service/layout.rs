@@ -22,6 +22,7 @@ use crate::heap::kind::{IS_PAYLOAD, Kind, OWNS_ATTACHMENTS};
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;
 use crate::sys::fault_point;
+use crate::waiting::Lookout;
 
 pub(super) const CALL: Kind = Kind::new(26, IS_PAYLOAD | OWNS_ATTACHMENTS);
 /// The places of a call's attachments.
@@ -35,6 +36,7 @@ pub(crate) struct ServiceState {
     pub(super) channel: State,
     /// Announces the end of a call that has a doorbell.
     pub(super) answers: CacheLine<Signal>,
+    pub(super) lookout: CacheLine<Lookout>,
     /// While this is set, servers ring no doorbell: the service's only caller waits on `answers`.
     pub(super) is_quiet: U32,
     /// No call with a later sequence number has ever left the list.

@@ -10,7 +10,6 @@ use super::backlog::{Backlog, Liveness, Taken};
 use super::client::WATCH_PERIOD;
 use super::layout::{CallBody, HAS_LEFT, Phase, REPLY, REQUEST};
 use super::roster::Slot;
-use crate::channel::base::Awaiting;
 use crate::cuda;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
@@ -131,19 +130,15 @@ impl Server {
                     },
                 ))
             };
-            let found = backlog.channel.wait(
-                Awaiting::Arrival,
-                brief.as_ref().unwrap_or(deadline),
-                look,
-            )?;
+            let found = backlog.await_calls(brief.as_ref().unwrap_or(deadline), look)?;
             outcome = found.or(brief.map(|_| Taken::MayTakeMore)).ok_or(Error::Empty)?;
         }
         while outcome == Taken::MayTakeMore && backlog.waiting() != 0 {
             outcome = backlog.take(taken, most, max_wait, deadline)?;
         }
-        // The wake-ups for those that are left may all have come to this server.
-        if !max_wait.is_zero() && backlog.waiting() != 0 {
-            backlog.channel.state().arrivals.0.notify(1);
+        // Nobody may have been woken for those that are left. Each wakes two, so all are soon at work.
+        if backlog.waiting() != 0 {
+            backlog.call_servers(2);
         }
         Ok(())
     }
