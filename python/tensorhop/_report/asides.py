@@ -1,5 +1,6 @@
 """What tensorhop does not carry, or stands aside from."""
 
+import functools
 import sys
 from typing import Any
 
@@ -32,18 +33,11 @@ def note_patches() -> None:
             _note(f"the patch {patch.name!r}", mismatch)
 
 
-def _after(notice: Any) -> Any:
-    """Makes a wrapper that shows `notice` each object whose method has returned."""
-
-    def wrap(standard: Any) -> Any:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = standard(self, *args, **kwargs)
-            notice(self)
-            return result
-
-        return method
-
-    return wrap
+def _after(notice: Any, standard: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Show `notice` each object whose method has returned."""
+    result = standard(self, *args, **kwargs)
+    notice(self)
+    return result
 
 
 def _standard_queue(queue: object) -> None:
@@ -81,4 +75,4 @@ def watch() -> None:
         (SHARED_MEMORY, _shared_memory),
         (TORCHS_SHARING, _torchs_sharing),
     ):
-        wrap_when_imported(patch, _after(notice))
+        wrap_when_imported(patch, functools.partial(_after, notice))

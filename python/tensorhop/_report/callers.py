@@ -8,24 +8,18 @@ from .._patch.registry import TIMED_FUTURES, TIMED_JOIN, TIMED_SHUTDOWN
 from .patching import wrap_when_imported
 
 
-def _timing_the_waiter(standard: Any) -> Any:
-    def create_and_install_waiters(futures: Any, *args: Any, **kwargs: Any) -> Any:
-        waiter = standard(futures, *args, **kwargs)
-        followers = (getattr(future, "_follower", None) for future in futures)
-        if tracker := next((it for it in followers if isinstance(it, _native.Tracker)), None):
-            waiter.event.wait = functools.partial(tracker.timed, waiter.event.wait)
-        return waiter
-
-    return create_and_install_waiters
+def _timing_the_waiter(standard: Any, futures: Any, *args: Any, **kwargs: Any) -> Any:
+    waiter = standard(futures, *args, **kwargs)
+    followers = (getattr(future, "_follower", None) for future in futures)
+    if tracker := next((it for it in followers if isinstance(it, _native.Tracker)), None):
+        waiter.event.wait = functools.partial(tracker.timed, waiter.event.wait)
+    return waiter
 
 
-def _timing_the_end(engine: str, standard: Any) -> Any:
-    def end(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(tracker := getattr(self, engine, None), _native.Tracker):
-            return tracker.timed(functools.partial(standard, self, *args, **kwargs))
-        return standard(self, *args, **kwargs)
-
-    return end
+def _timing_the_end(engine: str, standard: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tracker := getattr(self, engine, None), _native.Tracker):
+        return tracker.timed(functools.partial(standard, self, *args, **kwargs))
+    return standard(self, *args, **kwargs)
 
 
 def watch() -> None:

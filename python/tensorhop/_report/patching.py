@@ -10,6 +10,6 @@ def wrap_when_imported(patch: Patch, wrapper: Any) -> None:
     """Give each of the patch's functions to the same wrapper."""
 
     def wrap(_module: object) -> None:
-        patch.wrap(dict.fromkeys(patch.changes, wrapper))
+        patch.surround(dict.fromkeys(patch.changes, wrapper))
 
     _imports.when_imported(patch.module, wrap)

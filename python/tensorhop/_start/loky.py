@@ -1,7 +1,6 @@
 """Where joblib's default backend launches a worker: its way in for templates."""
 
 import contextlib
-import marshal
 import os
 import sys
 from collections.abc import Callable
@@ -44,7 +43,7 @@ def _launch(standard: Callable[..., int], cmd: list[str], keep_fds: Any, env: An
         cmd[:3] != [sys.executable, "-m", _PROGRAM]
         or getattr(worker, "init_main_module", True)
         or len(keep_fds) > spawning.MOST_FDS
-        or not _is_plain(preparation, cmd, env)
+        or not spawning.is_plain(preparation, cmd, env)
         # loky gives a worker what Python knows of the environment.
         or _native.environment() != dict(os.environb)
     ):
@@ -62,14 +61,6 @@ def _launch(standard: Callable[..., int], cmd: list[str], keep_fds: Any, env: An
 
     pid = spawning.launch_warm(order, (_PROGRAM, variables), launch, first, "loky_worker")
     return pid or standard(cmd, keep_fds, env=env)
-
-
-def _is_plain(*data: Any) -> bool:
-    try:
-        marshal.dumps(data)
-    except ValueError:
-        return False
-    return True
 
 
 def patch(_module: object) -> None:

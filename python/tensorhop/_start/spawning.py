@@ -75,6 +75,14 @@ def _leads(process: Any) -> list[str]:
     return [name for name in leads if name in sys.modules and not name.endswith("main__")]
 
 
+def is_plain(*data: Any) -> bool:
+    try:
+        marshal.dumps(data)
+    except ValueError:
+        return False
+    return True
+
+
 def _order(fds: Any, details: object) -> Order | None:
     process = being_started()
     is_standard = all(map(PREPARATION.is_standard, ("get_preparation_data", "get_command_line")))
@@ -84,9 +92,7 @@ def _order(fds: Any, details: object) -> Order | None:
         return None
     preparation = spawn.get_preparation_data(process._name)
     preparation["authkey"] = bytes(preparation["authkey"])
-    try:
-        marshal.dumps(preparation)
-    except ValueError:
+    if not is_plain(preparation):
         return None
     return Order(preparation, _leads(process), [*map(int, fds)], details)
 

@@ -73,10 +73,10 @@ impl Channel {
         this: &Bound<'_, Self>,
         wrap: fn(T) -> Inner,
         options: T::Options,
-        naming: Naming<'_>,
+        (name, lasting): (Option<&str>, bool),
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let call = Call::timed(this.py(), true, timeout)?;
+        let (call, naming) = (Call::timed(this.py(), true, timeout)?, Naming::new(name, lasting));
         Self::bind(this, wrap(call.run(|deadline| T::create(options, naming, deadline))?))
     }
 
@@ -144,7 +144,7 @@ impl Channel {
         lasting: bool,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let naming = Naming::new(name, lasting);
+        let naming = (name, lasting);
         match this.get().kind {
             Some(ChannelKind::Latest) => Self::create(this, Inner::Latest, (), naming, timeout),
             Some(ChannelKind::Topic) => Self::create(this, Inner::Topic, (), naming, timeout),

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorhop::raw::{self, ChannelKind, Naming, QueueOptions, Turn};
+use tensorhop::raw::{self, ChannelKind, QueueOptions, Turn};
 
 use super::base::{Channel, Inner, Unused, kind};
 use super::receiver::{Receiver, Truthy, base};
@@ -136,7 +136,7 @@ impl Queue {
             like_a_pipe,
             limit_is_advice,
         };
-        Channel::create(base(this), Inner::Queue, options, Naming::new(name, lasting), timeout)
+        Channel::create(base(this), Inner::Queue, options, (name, lasting), timeout)
     }
 
     /// Has this handle send as `torch.multiprocessing` does.

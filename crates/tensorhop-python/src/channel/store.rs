@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use tensorhop::Error;
-use tensorhop::raw::{self, ChannelKind, Listing, Naming, Reader, StoreOptions, Stored};
+use tensorhop::raw::{self, ChannelKind, Listing, Reader, StoreOptions, Stored};
 
 use super::base::{Channel, Inner, Unused, kind};
 use crate::arrays::policy::SendPolicy;
@@ -104,7 +104,7 @@ impl Store {
         timeout: Option<f64>,
     ) -> PyResult<()> {
         let options = StoreOptions { maxbytes, evicts };
-        Channel::create(this.as_super(), Inner::Store, options, Naming::new(name, lasting), timeout)
+        Channel::create(this.as_super(), Inner::Store, options, (name, lasting), timeout)
     }
 
     fn __iter__(this: &Bound<'_, Self>) -> PyResult<StoreKeys> {

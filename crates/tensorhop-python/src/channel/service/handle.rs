@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use tensorhop::Error;
-use tensorhop::raw::{self, ChannelKind, Naming, ServiceOptions, Window, lock};
+use tensorhop::raw::{self, ChannelKind, ServiceOptions, Window, lock};
 
 use super::pending::{Pending, pipe_bytes, reply_of};
 use super::server::Server;
@@ -80,13 +80,7 @@ impl Service {
         timeout: Option<f64>,
     ) -> PyResult<()> {
         let options = ServiceOptions { maxsize, retries, pin_memory };
-        Channel::create(
-            this.as_super(),
-            Inner::Service,
-            options,
-            Naming::new(name, lasting),
-            timeout,
-        )
+        Channel::create(this.as_super(), Inner::Service, options, (name, lasting), timeout)
     }
 
     /// Has this handle send its requests under `policy`.
