@@ -399,16 +399,22 @@ operation("make ThreadPool")(lambda: short_lived(multiprocessing.pool.ThreadPool
 operation("make executor")(lambda: short_lived(lambda it: ProcessPoolExecutor(it, FORK)))
 
 
-def seconds_each(name: str, seconds: float) -> float:
-    with OPERATIONS[name]() as call:
-        call()
-        began, count = time.perf_counter(), 0
-        while (taken := time.perf_counter() - began) < seconds or count < 2:
-            # The clock costs as much as the quickest of them.
-            for _ in range(more := 1 + count // 8):
-                call()
-            count += more
+def repeat_for(call: Callable[[], object], seconds: float) -> float:
+    """The seconds that each call has taken."""
+    began, count = time.perf_counter(), 0
+    while (taken := time.perf_counter() - began) < seconds or count < 2:
+        # The clock costs as much as the quickest of them.
+        for _ in range(more := 1 + count // 8):
+            call()
+        count += more
     return taken / count
+
+
+def seconds_each(name: str, seconds: float) -> float:
+    """Once every worker has run and has touched its memory. Starting is an operation of its own."""
+    with OPERATIONS[name]() as call:
+        repeat_for(call, seconds)
+        return repeat_for(call, seconds)
 
 
 def compare(names: list[str], rounds: int, seconds: float) -> None:

@@ -40,7 +40,7 @@ def _lock_of_logging() -> "Any":
 
 def _await_imports() -> None:
     """A child that is forked during another thread's import would wait for that import for ever."""
-    if not _others_import():
+    if not (_importers and _others_import()):
         return
     if (lock := _lock_of_logging()) and lock._is_owned():
         lock.release()

@@ -60,7 +60,7 @@ mod _native {
         torch::exchange::Exchange,
         torch::reading::{forget_readers, keep_for_readers},
         torch::storage::swap_memory,
-        transport::pipes::{read_message, write_pickle, write_small},
+        transport::pipes::{read_message, write_bytes, write_pickle, write_small},
         transport::small::load_small,
         transport::tickets::{
             Anchor, ChildKeeper, Heap, has_heap, home, inherit, receive, send, send_pickle, spend,

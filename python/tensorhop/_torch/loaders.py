@@ -37,7 +37,7 @@ def _is_called_by_pinning_loader() -> bool:
 
 def before_start() -> bool:
     """Call this as a child is started. It says whether that is such a loader's worker."""
-    return _is_called_by_pinning_loader() and _wrap_pin_thread()
+    return "torch" in sys.modules and _is_called_by_pinning_loader() and _wrap_pin_thread()
 
 
 def after_start(is_worker: bool | None = None) -> None:

@@ -137,17 +137,22 @@ class Manager(Engine):
         if self.feeder.is_alive():
             self.feeder.join()
 
-    def start_worker(self, executor: Any) -> None:
+    def start_workers(self, executor: Any, count: int = 1) -> None:
+        """All are made first: each page that is written after a fork is copied."""
+        for worker, has_retired in [self._make_worker(executor) for _ in range(count)]:
+            worker.start()
+            self.processes[worker.pid] = worker
+            self.workers[sentinel := worker.sentinel] = worker, has_retired
+            self.poller.register(sentinel, select.POLLIN)
+        self.wake()
+
+    def _make_worker(self, executor: Any) -> tuple[Any, Event | None]:
         most, pipe = executor._max_tasks_per_child, ParentPipe.for_child()
         ties = pipe, (has_retired := Event() if most else None)
         args = self.tasks, ties, executor._initializer, executor._initargs, most
         worker = executor._mp_context.Process(target=_work, args=args)
         pipe.hold_for(worker)
-        worker.start()
-        self.processes[worker.pid] = worker
-        self.workers[worker.sentinel] = worker, has_retired
-        self.poller.register(worker.sentinel, select.POLLIN)
-        self.wake()
+        return worker, has_retired
 
     def mark_running(self) -> None:
         """The standard executor calls the next few tasks running too, since it has queued them."""
@@ -241,7 +246,7 @@ class Manager(Engine):
             executor = self.executor()
             if is_wanted and executor and not getattr(executor, "_force_shutting_down", False):
                 try:
-                    return self.start_worker(executor)
+                    return self.start_workers(executor)
                 except Exception as error:  # noqa: BLE001 - it matters if no worker is left
                     cause = "".join(traceback.format_exception(error))
         if is_wanted and not self.processes:
@@ -322,9 +327,9 @@ def _start_workers(executor: Any, engine: Manager) -> None:
     """Start what one more task needs. Forks come before the first thread."""
     if executor._safe_to_dynamically_spawn_children:
         if len(engine.processes) <= min(len(engine.jobs), executor._max_workers - 1):
-            engine.start_worker(executor)
+            engine.start_workers(executor)
     elif executor._executor_manager_thread is None:
-        executor._launch_processes()
+        engine.start_workers(executor, executor._max_workers - len(engine.processes))
     if executor._executor_manager_thread is not None:
         return
     thread = threading.Thread(target=engine.manage)
@@ -384,7 +389,7 @@ def map_all(self: Any, fn: Any, *iterables: Any, **options: Any) -> Any:
 
 def spawn_process(self: Any) -> None:
     if type(self._call_queue) is Manager:
-        self._call_queue.start_worker(self)
+        self._call_queue.start_workers(self)
     else:
         EXECUTORS.original("ProcessPoolExecutor._spawn_process")(self)
 

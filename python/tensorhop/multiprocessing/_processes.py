@@ -37,8 +37,9 @@ def _include(process: Any) -> None:
 
 def _make_heap() -> None:
     # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
-    with contextlib.suppress(Exception):
-        heap_serves()
+    if not _native.has_heap():
+        with contextlib.suppress(Exception):
+            heap_serves()
 
 
 def share_heap_with_children() -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import select
 from collections.abc import Iterable
 from multiprocessing import connection, reduction
 from typing import Any
@@ -49,9 +50,12 @@ class Connection(connection.Connection):
         """Return the next object. After a transient error, it is the next again."""
         if not (self._handle is not None and self._readable and _is_usual(self)):
             return _recv(self)
-        return _open(self, _take(self))
+        message = _native.read_message(self._handle, None) if self._unread is None else _take(self)
+        return _open(self, message)
 
     def _send_bytes(self, buf: Any) -> None:
+        if has_usual_bytes(self):
+            return _native.write_bytes(self._handle, buf)
         with _native.Wait(_native.Operation.SEND, self._handle):
             _send_bytes(self, buf)
 
@@ -65,9 +69,9 @@ class Connection(connection.Connection):
         return file
 
     def _poll(self, timeout: float | None) -> bool:
-        if timeout != 0 or self._unread is not None:
-            return bool(wait([self], timeout))
-        return is_readable(self._handle, 0)
+        if is_readable(self._handle, 0):
+            return True
+        return (timeout != 0 or self._unread is not None) and bool(wait([self], timeout))
 
     def close(self) -> None:
         self._anchor = self._unread = None
@@ -85,8 +89,6 @@ _USUAL = {
     for name in ("_send_bytes", "_recv_bytes", "_send", "_recv")
     if PIPES.is_standard(f"Connection.{name}") or (cls is Connection and name in vars(cls))
 }
-# A pickle that does not name this module has no tickets. In a short one, that is quick to see.
-_TICKETS, _SHORT = tickets.__name__.encode(), 4096
 _NOT_PICKLED = ("_anchor", "_unread", "_by_value")
 
 
@@ -142,8 +144,8 @@ def _take(end: Connection, maxsize: int | None = None) -> Any:
 
 
 def _open(end: Connection, message: Any) -> Any:
-    if type(message) is bytes and len(message) < _SHORT and _TICKETS not in message:
-        return _native.load_small(message)
+    if (obj := _native.load_small(message)) is not message:
+        return obj
     try:
         return tickets.load(pickle.loads if type(message) is bytes else tickets.unpickle, message)
     except BaseException as error:
@@ -152,13 +154,27 @@ def _open(end: Connection, message: Any) -> Any:
         raise
 
 
+def _ready_now(objects: list[Any]) -> list[Any] | None:
+    """Without the cost of a selector. None where that would raise."""
+    by_fd, poll = {}, select.poll()
+    try:
+        for obj in objects:
+            by_fd[fd := obj if type(obj) is int else obj.fileno()] = obj
+            poll.register(fd, select.POLLIN)
+    except Exception:  # noqa: BLE001 - the standard one raises it in its own words
+        return None
+    return [by_fd[fd] for fd, _ in poll.poll(0)] if len(by_fd) == len(objects) else None
+
+
 def wait(object_list: Iterable[Any], timeout: float | None = None) -> list[Any]:
     """Wait until some of the objects are ready, and return those, as the standard one does."""
     objects = list(object_list)
     if unread := list(filter(_has_unread, objects)):
         return unread + [obj for obj in _wait(objects, 0) if obj not in unread]
+    if at_once := _ready_now(objects):
+        return at_once
     if timeout is not None and timeout <= 0:
-        return _wait(objects, timeout)  # type: ignore[no-any-return]
+        return _wait(objects, timeout) if at_once is None else at_once
     fd = objects[0]._handle if len(objects) == 1 and type(objects[0]) in _OURS else None
     operation = _native.Operation.SELECT if fd is None else _native.Operation.RECV
     with _native.Wait(operation, len(objects) if fd is None else fd) as shown:

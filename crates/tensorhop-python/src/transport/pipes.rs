@@ -93,3 +93,10 @@ pub fn write_small(fd: u32, object: &Bound<'_, PyAny>) -> PyResult<bool> {
     let Some(pickle) = small::dumps(object)? else { return Ok(false) };
     End::new(object.py(), fd, Operation::Send).write(Some(pickle.len()), [&*pickle]).and(Ok(true))
 }
+
+/// Sends a buffer as it is.
+#[pyfunction]
+pub fn write_bytes(fd: u32, buffer: Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, pieces) = (buffer.py(), Pieces::new(&PyList::new(buffer.py(), [buffer])?)?);
+    End::new(py, fd, Operation::Send).write(Some(pieces.size()), pieces.slices())
+}

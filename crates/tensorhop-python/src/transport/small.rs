@@ -187,9 +187,23 @@ pub fn dumps(object: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
     Ok((!writer.recurs).then_some(pickle))
 }
 
-/// `pickle.loads`. The names that `dumps` begins with become out-of-band buffers, which can be any object.
+/// A message's object if it is short and has no tickets, and otherwise the message itself.
 #[pyfunction]
-pub fn load_small<'py>(pickle: &Bound<'py, PyBytes>) -> PyResult<Bound<'py, PyAny>> {
+pub fn load_small(message: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
+    const SHORT_BYTES: usize = 4096;
+    let is_simple = |it: &&Bound<'_, PyBytes>| {
+        let bytes = it.as_bytes();
+        bytes.len() < SHORT_BYTES && memchr::memmem::find(bytes, b"tensorhop.").is_none()
+    };
+    message
+        .cast_exact::<PyBytes>()
+        .ok()
+        .filter(is_simple)
+        .map_or_else(|| Ok(message.clone()), loads)
+}
+
+/// `pickle.loads`. The names that `dumps` begins with become out-of-band buffers, which can be any object.
+fn loads<'py>(pickle: &Bound<'py, PyBytes>) -> PyResult<Bound<'py, PyAny>> {
     let (py, bytes) = (pickle.py(), pickle.as_bytes());
     let next_name = |rest: &'_ [u8]| {
         let length = memchr::memchr(b'\n', rest.strip_prefix(GLOBAL_OF_NUMPY)?)?;

@@ -88,13 +88,22 @@ impl<'py> End<'py> {
 
     /// Waits for the next message, and reads its length.
     pub fn length(&self) -> PyResult<usize> {
+        let (fd, mut header, mut filled) = (self.fd(), [0; 4], 0);
         if self.may_spin {
-            let fd = self.fd();
-            self.py.detach(|| raw::spin_until_readable(fd));
+            filled = self.call(|_| {
+                let read = raw::read_without_waiting(fd, &mut header)?;
+                Ok(read.unwrap_or_else(|| {
+                    raw::spin_until_readable(fd);
+                    0
+                }))
+            })?;
+        }
+        if self.may_spin && filled == 0 {
             // A signal that came meanwhile would not interrupt the read.
             self.py.check_signals()?;
         }
-        Ok(match i32::from_be_bytes(self.array()?) {
+        self.fill(&mut header, filled)?;
+        Ok(match i32::from_be_bytes(header) {
             IS_HUGE => u64::from_be_bytes(self.array()?).min(isize::MAX as u64) as usize,
             len => len.max(0) as usize,
         })

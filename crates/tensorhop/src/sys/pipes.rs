@@ -1,11 +1,13 @@
 //! What one end of a pipe, or of a Unix socket, can learn about the other.
 #![allow(unsafe_code)]
 
+use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::{AddressFamily, SendFlags, SocketType, sockopt};
 
 use super::spin::Spinner;
@@ -35,7 +37,7 @@ pub(crate) fn has_unread(fd: BorrowedFd<'_>) -> bool {
     let mut unread: libc::c_int = 0;
     // Only a write shows that a socket's reader has shut its side down. This one sends nothing.
     let is_socket = match rustix::net::send(fd, &[], SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
-        Err(rustix::io::Errno::PIPE) => return false,
+        Err(Errno::PIPE) => return false,
         other => other.is_ok(),
     };
     let request = if is_socket { libc::TIOCOUTQ } else { libc::FIONREAD };
@@ -46,15 +48,24 @@ pub(crate) fn has_unread(fd: BorrowedFd<'_>) -> bool {
     unread > 0 && !matches!(poll(&mut watched, Some(&Default::default())), Ok(1..))
 }
 
+fn is_readable(fd: BorrowedFd<'_>) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Default::default())) != Ok(0)
+}
+
 /// Spins until there is something to read, if that has lately paid on this thread.
 pub fn spin_until_readable(fd: BorrowedFd<'_>) {
     thread_local!(static SPINNER: Spinner = Spinner::default());
-    let is_readable =
-        || poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Default::default())) != Ok(0);
-    SPINNER.with(|spinner| {
-        // What was there already says nothing about whether spinning pays.
-        if !(spinner.will_spin() && is_readable()) {
-            spinner.spin(Duration::MAX, is_readable);
+    SPINNER.with(|spinner| spinner.spin(Duration::MAX, || is_readable(fd)));
+}
+
+/// Reads what is there already, or none of it on an older kernel. `None` if a read would wait.
+pub fn read_without_waiting(fd: BorrowedFd<'_>, room: &mut [u8]) -> std::io::Result<Option<usize>> {
+    match preadv2(fd, &mut [IoSliceMut::new(room)], u64::MAX, ReadWriteFlags::NOWAIT) {
+        Ok(count) => Ok(Some(count)),
+        Err(Errno::AGAIN) => Ok(None),
+        Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::PERM) => {
+            Ok(is_readable(fd).then_some(0))
         }
-    });
+        Err(other) => Err(other.into()),
+    }
 }

@@ -79,6 +79,8 @@ class Engine(Follower):
         # Whether the thread sleeps with no timeout, since no task is under way.
         self.is_idle = False
         self.is_stopped = False
+        # Whether the window had room after the last task.
+        self.has_room = True
 
     def qsize(self) -> int:
         return self.tasks._waiting()
@@ -112,7 +114,7 @@ class Engine(Follower):
             return False
 
     def _send(self, call: _native.Pending, job: int, place: int, at_once: bool) -> None:
-        self.tasks._send_task(call, self, (call, job, place), at_once)
+        self.has_room = self.tasks._send_task(call, self, (call, job, place), at_once)
         if self.is_idle:
             self.is_idle = False
             self.wake()
@@ -140,7 +142,8 @@ class Engine(Follower):
             except BaseException as error:  # noqa: BLE001 - whoever waits for the task gets it
                 self.add_ended(((False, self._unsent(error)), task[0], task[1]))
             del task
-            self._await_window()
+            if not self.has_room:
+                self._await_window()
         if set_length:
             set_length(count)
             self.announce()

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from multiprocessing import connection, pool
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._tracebacks import add_note
 from .._parent_death import ParentPipe
@@ -72,13 +72,6 @@ def _describe_end(process: Any) -> str:
     return f"was killed by signal {number} ({name}){hint}"
 
 
-class _Start(NamedTuple):
-    process: Any
-    has_started: Event
-    # Of the workers that it replaces, in a row.
-    failures: int
-
-
 class Workers:
     """It must not refer to the pool, whose threads keep it."""
 
@@ -86,19 +79,22 @@ class Workers:
         self.engine, self.processes = engine, owner._pool
         self.ctx, self.new_process = owner._ctx, owner.Process
         self.arguments = owner._initializer, owner._initargs, owner._maxtasksperchild
-        self.starts: list[_Start] = []
+        # Each worker, what it sets once it has started, and how many have failed to in its place.
+        self.starts: list[tuple[Any, Event, int]] = []
         # For each worker that is yet to be replaced, how many have failed to start in its place.
         self.vacancies: list[int] = []
         self.lock = threading.RLock()
 
     def start(self, count: int) -> None:
-        """Have that many."""
+        """Have that many. All are made first: each page that is written after a fork is copied."""
         with self.lock:
-            for _ in range(count - len(self.processes)):
-                self._start_one(self.vacancies[-1] if self.vacancies else 0)
-                del self.vacancies[-1:]
+            for process, has_started in [self._make() for _ in range(count - len(self.processes))]:
+                process.start()
+                self.processes.append(process)
+                failures = self.vacancies.pop() if self.vacancies else 0
+                self.starts.append((process, has_started, failures))
 
-    def _start_one(self, failures: int) -> None:
+    def _make(self) -> tuple[Any, Event]:
         has_started, pipe = Event(), ParentPipe.for_child()
         ties = pipe, has_started, self.engine.keeps_to_budget
         args = self.engine.tasks, ties, *self.arguments
@@ -106,16 +102,14 @@ class Workers:
         process.name = process.name.replace("Process", "PoolWorker")
         process.daemon = True
         pipe.hold_for(process)
-        process.start()
-        self.processes.append(process)
-        self.starts.append(_Start(process, has_started, failures))
+        return process, has_started
 
     def watch(self) -> None:
         """The loop of the thread that replaces them, until the pool has ended."""
         thread: Any = threading.current_thread()
         engine = self.engine
         while True:
-            sentinels = [start.process.sentinel for start in self.starts]
+            sentinels = [process.sentinel for process, _, _ in self.starts]
             pause = _PAUSE_SECONDS if self.vacancies else None
             connection.wait([*sentinels, engine.notifier.fd], pause)
             with contextlib.suppress(BlockingIOError):
@@ -130,7 +124,7 @@ class Workers:
                 self._replace_ended()
 
     def _replace_ended(self) -> None:
-        for start in [start for start in self.starts if start.process.exitcode is not None]:
+        for start in [start for start in self.starts if start[0].exitcode is not None]:
             process, has_started, failures = start
             self.starts.remove(start)
             self.processes[:] = [other for other in self.processes if other is not process]
@@ -148,6 +142,6 @@ class Workers:
             self._give_up_if_hopeless(f"starting the last one raised {error!r}")
 
     def _give_up_if_hopeless(self, reason: str) -> None:
-        starting = [0 if it.has_started.is_set() else it.failures for it in self.starts]
+        starting = [0 if started.is_set() else failures for _, started, failures in self.starts]
         if min(self.vacancies + starting) >= _MAX_FAILED_STARTS:
             self.engine.fail_waiting(f"no worker of the pool can start: {reason}")

@@ -126,19 +126,20 @@ impl Service {
         })
     }
 
-    /// Sends such a task, and has `tracker` follow it.
+    /// Sends such a task, has `tracker` follow it, and says whether the window has room for another.
     fn _send_task(
-        &self,
-        py: Python<'_>,
+        this: &Bound<'_, Self>,
         task: &Pending,
         tracker: &Tracker,
         tag: Py<PyAny>,
         at_once: bool,
-    ) -> PyResult<()> {
-        Call::timed(py, !at_once, None)?.run(|deadline| task.inner.send(deadline))?;
+    ) -> PyResult<bool> {
+        let inner = Channel::opened(this.as_super())?;
+        Call::timed(this.py(), !at_once, None)?.run(|deadline| task.inner.send(deadline))?;
         tracker.inner.add(&task.inner, tag);
-        lock(&self.window).add(task.bytes);
-        Ok(())
+        let mut window = lock(&this.get().window);
+        window.add(task.bytes);
+        Ok(kind!(inner, Service).waiting() <= window.most_waiting())
     }
 
     /// Waits until the window has room for another, or the service is shut down. False after `timeout`.
