@@ -307,7 +307,7 @@ def test_calls_that_end_between_two_looks_are_told_in_that_order():
     for number, call in enumerate(calls):
         tracker.add(call, number)
         started(service.serve, lambda number: turns[number].get())
-    wait_until(lambda: not any(call.is_waiting() for call in calls))
+    wait_until(lambda: all(call.is_running() for call in calls))
     for number in (2, 0, 1):
         turns[number].put(None)
         wait_until(lambda number=number: not calls[number].is_running())

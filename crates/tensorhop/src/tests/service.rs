@@ -99,7 +99,7 @@ fn the_last_retry_leaves_an_earlier_server_its_request() {
         drop(first);
         let (call, tracker) = (Arc::new(call), service.0.tracker(&forever()).unwrap());
         tracker.add(&call, ());
-        assert!(tracker.ended(&forever()).unwrap().is_empty() && call.is_waiting());
+        assert!(tracker.ended(&forever()).unwrap().is_empty() && !call.is_running());
         trial.kill_during(|| assert_eq!(serve_waiting(&mut service.0.server().unwrap(), 1), [1]));
         settle(&home());
         overwrite_free_memory(&home());

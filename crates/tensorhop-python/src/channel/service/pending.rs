@@ -87,6 +87,10 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
+    fn is_running(&self) -> bool {
+        self.inner.is_running()
+    }
+
     /// Whether no server has started it, and one still may.
     fn is_waiting(&self) -> bool {
         self.inner.is_waiting()

@@ -114,6 +114,11 @@ impl Pending {
         let _ = self.body().inspect(|it| it.expires_at.init(sys::micros().saturating_add(micros)));
     }
 
+    /// Whether a server has started it, and has not finished.
+    pub fn is_running(&self) -> bool {
+        self.body().is_ok_and(|body| body.phase() == Phase::Running)
+    }
+
     /// Whether no server has started it, and one still may.
     pub fn is_waiting(&self) -> bool {
         self.body().is_ok_and(|body| body.phase() == Phase::Waiting)
