@@ -187,6 +187,37 @@ def test_ctrl_c_anywhere_in_a_submission_leaves_nothing_to_wait_for(make):
         wait_until(lambda: not jobs)
 
 
+class Signals:
+    """Opened by the main thread, it raises a signal there."""
+
+    def __reduce__(self):
+        return signal_if_main, ()
+
+
+def signal_if_main():
+    if threading.current_thread() is threading.main_thread():
+        signal.raise_signal(signal.SIGUSR1)
+    return 0
+
+
+def signalling(number):
+    return Signals() if number == 0 else number
+
+
+@pytest.mark.parametrize("how", ["map", "imap_unordered", "submit"])
+def test_a_signal_handler_may_wait_for_the_pool_whose_result_it_has_interrupted(how, request):
+    def finish(*_):
+        handled.append(True)
+        pool.shutdown() if how == "submit" else (pool.close(), pool.join())
+
+    before, handled = signal.signal(signal.SIGUSR1, finish), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with (AsPool if how == "submit" else Pool)(1) as pool:
+        while not handled:
+            run = pool.imap_unordered if how == "imap_unordered" else pool.map_all
+            assert list(run(signalling, range(3))) == [0, 1, 2]
+
+
 class Table:
     times_pickled = 0
 

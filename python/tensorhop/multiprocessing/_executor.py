@@ -332,9 +332,8 @@ def _start_workers(executor: Any, engine: Manager) -> None:
         engine.start_workers(executor, executor._max_workers - len(engine.processes))
     if executor._executor_manager_thread is not None:
         return
-    thread = threading.Thread(target=engine.manage)
+    executor._executor_manager_thread = thread = threading.Thread(target=engine.manage)
     thread.start()
-    executor._executor_manager_thread = thread
     _standard._threads_wakeups[thread] = engine.wakeup
     try:
         engine.feeder.start()

@@ -1,7 +1,7 @@
 //! Telling a signal handler's exception from one of the code that the handler interrupted.
 //!
-//! Python marks neither, but the handler has a frame in the traceback. No Python code runs here, so
-//! no further handler can.
+//! Python marks neither, but the handler has a frame in the traceback. No Python code runs to find it,
+//! so no further handler can.
 
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
@@ -29,14 +29,32 @@ fn installed_code(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
     Ok((1..signal.getattr("NSIG")?.extract()?).filter_map(|number| code_of(number).ok()).collect())
 }
 
+fn is_a_handlers(frame: &Bound<'_, PyAny>, handlers: &[Bound<'_, PyAny>]) -> PyResult<bool> {
+    let code = frame.getattr("f_code")?;
+    Ok(handlers.iter().any(|it| it.is(&code)) || has_a_handlers_arguments(frame)?)
+}
+
+/// Whether the main thread is in a handler that has interrupted a call of the function with this name.
+#[cold]
+pub fn has_interrupted(py: Python<'_>, function: &str) -> PyResult<bool> {
+    let main = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?;
+    let mut frame =
+        py.import("sys")?.call_method0("_current_frames")?.call_method1("get", (main,))?;
+    let mut inner = Vec::new();
+    while !frame.is_none() && frame.getattr("f_code")?.getattr("co_name")?.ne(function)? {
+        let outer = frame.getattr("f_back")?;
+        inner.push(std::mem::replace(&mut frame, outer));
+    }
+    let handlers = installed_code(py)?;
+    Ok(!frame.is_none() && inner.iter().any(|it| is_a_handlers(it, &handlers).unwrap_or(false)))
+}
+
 #[cold]
 pub fn is_from_a_handler(py: Python<'_>, error: &PyErr) -> bool {
     let search = || -> PyResult<bool> {
         let (handlers, mut next) = (installed_code(py)?, error.traceback(py).map(Bound::into_any));
         while let Some(entry) = next.filter(|entry| !entry.is_none()) {
-            let frame = entry.getattr("tb_frame")?;
-            let code = frame.getattr("f_code")?;
-            if handlers.iter().any(|it| it.is(&code)) || has_a_handlers_arguments(&frame)? {
+            if is_a_handlers(&entry.getattr("tb_frame")?, &handlers)? {
                 return Ok(true);
             }
             next = Some(entry.getattr("tb_next")?);

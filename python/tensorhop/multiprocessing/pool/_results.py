@@ -1,4 +1,9 @@
-"""What a pool's methods return. Each `_set` may be interrupted, and is then called again."""
+"""What a pool's methods return.
+
+A waiter's `_set` may be interrupted by a signal handler, and the same outcome is then set again,
+before or after it goes on. Python runs handlers only at calls and at the end of a loop's body, so
+whatever must happen just once is written with neither.
+"""
 
 import collections
 import multiprocessing
@@ -29,8 +34,6 @@ class Job:
         self._pool, self._job, self._cache = owner, next(_job_counter), owner._cache
         self._follower: Follower | None = owner._inqueue
         self._waiters = Waiters()
-        # The place of the last outcome, by which a repeated `_set` is known.
-        self._latest = -1
 
     def _start(self, submit: Callable[[Any], None], tasks: Any) -> None:
         try:
@@ -97,7 +100,8 @@ class ApplyResult(Job, pool.ApplyResult[Any]):
         self._was_reported = True
 
     def _set(self, _place: int, outcome: Outcome) -> None:
-        self._success, self._value = outcome
+        if not self._is_ready:
+            self._success, self._value = outcome
         self._finish()
 
     def _finish(self) -> None:
@@ -130,6 +134,7 @@ class MapResult(ApplyResult, pool.MapResult[Any]):
     ) -> None:
         self._success, self._value, self._chunksize = True, [None] * length, chunksize
         self._number_left = -(-length // chunksize) if chunksize > 0 else 0
+        self._has_come = bytearray(self._number_left)
         ApplyResult.__init__(self, owner, callback, error_callback)
         if not self._number_left:
             self._is_ready = True
@@ -137,12 +142,13 @@ class MapResult(ApplyResult, pool.MapResult[Any]):
 
     def _set(self, place: int, outcome: Outcome) -> None:
         succeeded, value = outcome
-        if self._success and succeeded:
-            self._value[place * self._chunksize : (place + 1) * self._chunksize] = value
-        elif self._success:
-            self._success, self._value = outcome
-        if place != self._latest:
-            self._latest, self._number_left = place, self._number_left - 1
+        if not self._has_come[place]:
+            if self._success and succeeded:
+                self._value[place * self._chunksize : (place + 1) * self._chunksize] = value
+            elif self._success:
+                self._success, self._value = outcome
+            self._has_come[place] = True
+            self._number_left -= 1
         if not self._number_left:
             self._finish()
 
@@ -180,7 +186,6 @@ class IMapIterator(Job, pool.IMapIterator):  # type: ignore[type-arg]
         if place >= self._index:
             self._unsorted[place] = outcome
         while (index := self._index) in self._unsorted:
-            # Python runs no signal handler among these, since none of them is a call.
             self._items += (self._unsorted[index],)
             self._index += 1
             del self._unsorted[index]
@@ -198,9 +203,15 @@ class IMapIterator(Job, pool.IMapIterator):  # type: ignore[type-arg]
 
 
 class IMapUnorderedIterator(IMapIterator, pool.IMapUnorderedIterator):  # type: ignore[type-arg]
+    # The places below this have come, and so have those in `_unsorted`.
+    _lowest = 0
+
     def _set(self, place: int, outcome: Outcome) -> None:
-        if place != self._latest:
-            # As above.
+        if place >= self._lowest and place not in self._unsorted:
             self._items += (outcome,)
-            self._latest, self._index = place, self._index + 1
+            self._unsorted[place] = True, None
+            self._index += 1
+        while self._lowest in self._unsorted:
+            del self._unsorted[self._lowest]
+            self._lowest += 1
         self._tell()

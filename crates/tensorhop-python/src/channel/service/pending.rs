@@ -1,6 +1,6 @@
 //! A call that has been made, and its reply.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -62,14 +62,10 @@ impl Pending {
         Self { inner: call.into(), bytes, receipts, reply: Mutex::default() }
     }
 
-    /// Takes and opens the reply unless it has been built, and then lets `step` go on with it.
-    fn with_reply<T>(
-        &self,
-        call: &Call<'_>,
-        step: impl FnOnce(&mut Reply) -> PyResult<T>,
-    ) -> PyResult<T> {
+    /// Takes and opens the reply, unless that has been done.
+    fn open(&self, call: &Call<'_>) -> PyResult<MutexGuard<'_, Reply>> {
         let mut reply = std::mem::take(&mut *lock(&self.reply));
-        let advance = || {
+        let mut advance = || {
             if let Reply::Untaken = reply {
                 let ending = call.check(self.inner.ending())?;
                 reply = Reply::Taken(reply_of(call, &self.inner, ending)?, None);
@@ -77,11 +73,11 @@ impl Pending {
             if let Reply::Taken(delivery, contents @ None) = &mut reply {
                 *contents = Some(call.run(|deadline| delivery.open(deadline))?);
             }
-            step(&mut reply)
+            PyResult::Ok(())
         };
-        let outcome = advance();
+        let outcome = advance().map_err(|error| call.mark_if_passing(error));
         *lock(&self.reply) = reply;
-        outcome.map_err(|error| call.mark_if_passing(error))
+        outcome.map(|()| lock(&self.reply))
     }
 }
 
@@ -117,25 +113,26 @@ impl Pending {
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let mut call = Call::new(py);
         call.meter = self.receipts;
-        self.with_reply(&call, |reply| {
-            if let Reply::Taken(_, contents) = reply {
-                let contents = contents.take().expect("it is open");
-                *reply = Reply::Built(decode::open(&call, |_| Ok(contents))?.unbind());
-            }
-            let Reply::Built(object) = reply else { unreachable!("it has been taken") };
-            Ok(object.clone_ref(py))
-        })
+        let contents = match &mut *self.open(&call)? {
+            Reply::Taken(_, contents) => contents.take().expect("it is open"),
+            Reply::Built(object) => return Ok(object.clone_ref(py)),
+            Reply::Untaken => unreachable!("it has been taken"),
+        };
+        let object =
+            decode::open(&call, |_| Ok(contents)).map_err(|it| call.mark_if_passing(it))?;
+        let built = Reply::Built(object.clone().unbind());
+        let _dropped_unlocked = std::mem::replace(&mut *lock(&self.reply), built);
+        Ok(object.unbind())
     }
 
     /// Whether `result` can be tried again if it is interrupted. What `multiprocessing` adds to pickle,
     /// such as a descriptor, can be fetched only once, and a pickle in pieces is not searched for that.
     fn can_be_reopened(&self, py: Python<'_>) -> PyResult<bool> {
-        self.with_reply(&Call::new(py), |reply| {
-            let Reply::Taken(_, Some(contents)) = reply else { return Ok(true) };
-            let Ok(Token::Pickle(pickle)) = contents.body().token() else { return Ok(true) };
-            Ok(pickle.starts_with(b"\x80")
-                && memchr::memmem::find(pickle, b"multiprocessing.").is_none())
-        })
+        let reply = self.open(&Call::new(py))?;
+        let Reply::Taken(_, Some(contents)) = &*reply else { return Ok(true) };
+        let Ok(Token::Pickle(pickle)) = contents.body().token() else { return Ok(true) };
+        Ok(pickle.starts_with(b"\x80")
+            && memchr::memmem::find(pickle, b"multiprocessing.").is_none())
     }
 
     /// That of the server which has died of it, or `None`.

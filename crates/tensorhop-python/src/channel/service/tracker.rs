@@ -3,7 +3,8 @@
 //! A thread or an event loop does that when the descriptor is readable. A caller that waits may do it
 //! instead, so that no thread stands between it and its result. A signal handler can raise on that
 //! caller's thread at any step. So a call stays first in line until `_settle` has returned, and
-//! `_settle` may be given a call again.
+//! `_settle` may be given a call again. The handler may also wait for a call itself, so the thread takes over
+//! from a waiter that stays in one, and that waiter's `_settle` then ends long after another has.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -20,6 +21,7 @@ use crate::channel::base::{Channel, Unused, kind};
 use crate::runtime::cached::intern;
 use crate::runtime::call::Call;
 use crate::runtime::meter::Side;
+use crate::runtime::signals::has_interrupted;
 
 /// Each call that it follows has a tag, which is any object. A subclass has `_settle(tag, by_waiter)`,
 /// which returns false to leave the call to the thread.
@@ -33,7 +35,8 @@ pub struct Tracker {
     /// Whatever counts on the thread, such as a callback. While there is any, no waiter settles.
     #[pyo3(get)]
     watched: Py<PySet>,
-    is_settling: AtomicBool,
+    /// Since when somebody has been settling, which also tells who.
+    turn: Mutex<Option<Instant>>,
     /// The thread has found a waiter settling, and must be woken when that is done.
     thread_was_refused: AtomicBool,
     has_waiter: AtomicBool,
@@ -43,30 +46,41 @@ pub struct Tracker {
 }
 
 impl Tracker {
+    /// Whether the thread is to go on in the place of a waiter.
+    fn must_take_over(&self, py: Python<'_>, since: Instant) -> PyResult<bool> {
+        Ok(since.elapsed() > WATCH_PERIOD && has_interrupted(py, "help_until")?)
+    }
+
     /// False if another is at it, or a call has been left to the thread.
     fn settle_all(this: &Bound<'_, Self>, call: &Call<'_>, by_waiter: bool) -> PyResult<bool> {
-        let (py, tracker) = (this.py(), this.get());
-        if tracker.is_settling.swap(true, Relaxed) {
+        let (py, tracker, turn) = (this.py(), this.get(), Some(Instant::now()));
+        let others = *lock(&tracker.turn);
+        if let Some(since) = others
+            && (by_waiter || !tracker.must_take_over(py, since)? || *lock(&tracker.turn) != others)
+        {
             tracker.thread_was_refused.fetch_or(!by_waiter, Relaxed);
             return Ok(false);
         }
+        *lock(&tracker.turn) = turn;
+        let has_turn = || *lock(&tracker.turn) == turn;
         let settle = || {
             let ended = call.run(|deadline| tracker.inner.ended(deadline))?;
             lock(&tracker.due).extend(ended);
-            loop {
+            while has_turn() {
                 let first = lock(&tracker.due).front().map(|tag| tag.clone_ref(py));
                 let Some(tag) = first else { return Ok(true) };
                 if by_waiter && !tracker.watched.bind(py).is_empty()
                     || !this.call_method1(intern!(py, "_settle"), (&tag, by_waiter))?.is_truthy()?
                 {
-                    return Ok(false);
+                    break;
                 }
                 // If the line has been cleared meanwhile, nothing is wanted any more.
-                lock(&tracker.due).pop_front();
+                let _settled = has_turn().then(|| lock(&tracker.due).pop_front());
             }
+            Ok(false)
         };
         let outcome = settle();
-        tracker.is_settling.store(false, Relaxed);
+        lock(&tracker.turn).take_if(|it| Some(*it) == turn);
         if tracker.thread_was_refused.swap(false, Relaxed) || !matches!(outcome, Ok(true)) {
             tracker.inner.wake();
         }
@@ -104,7 +118,7 @@ impl Tracker {
             inner: Call::new(py).run(|deadline| kind!(service, Service).tracker(deadline))?,
             due: Mutex::default(),
             watched: PySet::empty(py)?.unbind(),
-            is_settling: false.into(),
+            turn: None.into(),
             thread_was_refused: false.into(),
             has_waiter: false.into(),
             waiter_left_at: Instant::now().into(),
@@ -151,9 +165,9 @@ impl Tracker {
         self.inner.listen();
     }
 
-    /// How many calls it follows.
+    /// How many calls are not settled yet.
     fn count(&self) -> usize {
-        self.inner.count()
+        self.inner.count() + lock(&self.due).len()
     }
 
     fn add(&self, call: &Pending, tag: Py<PyAny>) {
