@@ -13,6 +13,7 @@ ORDER = [
         "_native",
         "_errors",
         "_tracebacks",
+        "_forks",
         "_imports",
         "_journal",
         "_libc",

@@ -69,6 +69,13 @@ with InterpreterPoolExecutor(3) as pool:
     script("assert ask(int)[1] == ask(int)[1] == 0", top)
 
 
+def test_a_lazy_attribute_is_no_change_and_hides_none(script):
+    top = "from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor\nimport numpy"
+    script("warm_up()", top)
+    top = "import concurrent.futures as it\nit.wait = None\nit.ThreadPoolExecutor\nimport numpy"
+    script("assert not ask(int)[0] and not ask(int)[0] and 'concurrent' in verdict()", top)
+
+
 def test_a_child_that_does_not_import_the_library(script):
     top = f"if {NUMBER} < 3: import numpy\ndef has_numpy(): return 'numpy' in sys.modules"
     script("warm_up(); assert ask(has_numpy) == (False, False)", top)

@@ -32,7 +32,7 @@ _FILTER = "ignore", _OnlyOurThreads(), DeprecationWarning, None, 0
 
 def _put_filter_first() -> None:
     filters: Any = warnings.filters
-    if filters[:1] != [_FILTER] and any(_are_ours()):
+    if filters[:1] != [_FILTER] and _proc.has_other_threads() and any(_are_ours()):
         filters[:] = [_FILTER, *(other for other in filters if other is not _FILTER)]
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .. import _libc, _native, _proc
+from .. import _forks, _libc, _native, _proc
 from .._waiting import attempts, is_readable
 from . import inherited
 from .inherited import identity
@@ -225,6 +225,7 @@ _is_busy = False
 def family_for(order: Order, flags: object) -> Iterator[tuple[Family | None, bool]]:
     """Yields the child's family if it can have one, and whether it is to be the learner."""
     global _is_busy
+    _watch_forks()
     with _lock:
         # A signal handler may start a child in the middle of another start.
         was_busy, _is_busy = _is_busy, True
@@ -281,5 +282,5 @@ def _forget() -> None:
             os.close(family.lesson.fd)
 
 
-os.register_at_fork(after_in_child=_forget)
+_watch_forks = _forks.in_children(_forget)
 atexit.register(_end_templates)

@@ -112,9 +112,17 @@ class Snapshot:
             "logging": _logging_state(),
         }
 
+    def _places(self, name: str) -> list[int]:
+        return [at for at, each in enumerate(self._names) if each == name]
+
+    def is_intact(self, name: str) -> bool:
+        places = self._places(name)
+        now = _native.digests([self._dicts[at] for at in places])
+        return now == [self._digests[at] for at in places]
+
     def accept(self, name: str) -> None:
         """The module of this name, and its classes, may be as they are now."""
-        for at in [at for at, each in enumerate(self._names) if each == name]:
+        for at in self._places(name):
             (self._digests[at],) = _native.digests([self._dicts[at]])
 
     def change(self) -> str | None:
@@ -166,7 +174,10 @@ def hide_frames(function: Any) -> Any:
 class Watch:
     """Runs the program's main module, and then imports the modules of the child's target."""
 
+    snapshot: Snapshot
+
     def __init__(self) -> None:
+        self._lazy_lookups: set[FrameType] = set()
         self.is_on, self.is_over, self.is_in_main = False, False, True
         self._events = 0
         self._standard_import: Any = IMPORTS.original("_find_and_load")
@@ -250,6 +261,8 @@ class Watch:
         self._events += 1
         if self._events > _MOST_EVENTS:
             self._stop("computes at length", frame)
+        elif event in ("call", "return") and frame.f_code.co_qualname == "__getattr__":
+            self._follow_lazy_lookup(frame, event == "call")
         elif event == "c_call" and not _is_importlibs(frame):
             # What the check itself does is not the program's doing.
             self.is_on = False
@@ -257,6 +270,15 @@ class Watch:
             self.is_on = True
             if not is_harmless:
                 self._stop(f"calls {function.__name__}", frame)
+
+    def _follow_lazy_lookup(self, frame: FrameType, has_begun: bool) -> None:
+        """A module may keep what its `__getattr__` finds. That is no change of the program's."""
+        name = frame.f_globals.get("__name__", "")
+        if has_begun and self.snapshot.is_intact(name):
+            self._lazy_lookups.add(frame)
+        elif frame in self._lazy_lookups:
+            self._lazy_lookups.remove(frame)
+            self.snapshot.accept(name)
 
     def _audit(self, event: str, args: Any) -> None:
         if not self.is_on or event.startswith(_HARMLESS_EVENTS):

@@ -15,7 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from queue import Full
 from typing import Any
 
-from .. import _frameworks, _imports, _native
+from .. import _forks, _frameworks, _imports, _native
 from .._channels.queue import native_maxsize
 from .._errors import OutOfMemoryError, TensorhopError
 from .._stats import stats
@@ -181,7 +181,7 @@ def _forget() -> None:
         _feeders.popitem()[1].queue._set_feeding(False)
 
 
-os.register_at_fork(after_in_child=_forget)
+_watch_forks = _forks.in_children(_forget)
 
 
 def await_next(queue: _native.Queue) -> bool:
@@ -206,6 +206,7 @@ def join(queue: object) -> None:
 
 def put(queue: Any, obj: object, block: bool, timeout: float | None, may_fit: bool) -> None:
     """Send `obj` if the reader catches up soon, and otherwise leave it to a feeder."""
+    _watch_forks()
     for _ in attempts(timeout if block else 0, _POLL_SECONDS):
         is_full = 0 < native_maxsize(queue) <= queue._size_with_promises()
         if may_fit and block and not is_full and id(queue) not in _feeders:

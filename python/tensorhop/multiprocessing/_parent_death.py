@@ -14,7 +14,6 @@ of its own. But that takes /proc, and before Linux 5.6 one reader's end signals 
 either, none is shared.
 """
 
-import contextlib
 import fcntl
 import os
 import re
@@ -23,6 +22,7 @@ import weakref
 from multiprocessing import reduction
 from typing import Any
 
+from .. import _forks
 from .._on_drop import OnDrop
 from .._patch.standing_aside import has_proc
 
@@ -44,7 +44,7 @@ def _close_write_end(key: object) -> None:
 
 def _end_fork() -> None:
     # The fork may have begun before this module was imported.
-    with contextlib.suppress(RuntimeError):
+    if _listing._is_owned():  # type: ignore[attr-defined]
         _listing.release()
 
 
@@ -52,12 +52,12 @@ def _after_fork() -> None:
     global _followed
     _followed = None
     _shared.clear()
-    _end_fork()
     for key in list(_write_ends):
         _close_write_end(key)
 
 
-os.register_at_fork(before=_listing.acquire, after_in_parent=_end_fork, after_in_child=_after_fork)
+os.register_at_fork(before=_listing.acquire, after_in_parent=_end_fork, after_in_child=_end_fork)
+_watch_forks = _forks.in_children(_after_fork)
 
 
 class _WriteEnd:
@@ -74,6 +74,7 @@ class ParentPipe:
     """
 
     def __init__(self) -> None:
+        _watch_forks()
         with _listing:
             self._read_end, write_end = os.pipe()
             self._write_end = _WriteEnd(write_end)
@@ -108,6 +109,7 @@ class ParentPipe:
     def follow(self, number: int) -> None:
         """In the child: get this signal when the parent ends, or now if it has ended already."""
         global _followed
+        _watch_forks()
         if self._is_shared and has_proc():
             _followed = os.open(f"/proc/self/fd/{self._read_end}", os.O_RDONLY | os.O_NONBLOCK)
             self._closing()

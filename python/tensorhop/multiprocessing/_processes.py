@@ -1,6 +1,7 @@
 """What a `Process` does beyond the standard one, whether it is the drop-in's or was installed."""
 
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def _include(process: Any) -> None:
     process._config.setdefault("tensorhop", _FamilyHeap())
 
 
+@functools.cache
 def _make_heap() -> None:
     # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
     if not _native.has_heap():
@@ -42,12 +44,16 @@ def _make_heap() -> None:
             heap_serves()
 
 
+def _follow_loaders(_torch: object) -> None:
+    os.register_at_fork(before=loaders.before_start, after_in_child=loaders.after_start)
+
+
 def share_heap_with_children() -> None:
     """Have every later child share this process's heap, and send tensors as tickets."""
     tickets.install(_native.SendPolicy.DROP_IN)
     _include(current_process())
     os.register_at_fork(before=_make_heap)
-    os.register_at_fork(before=loaders.before_start, after_in_child=loaders.after_start)
+    _imports.when_imported("torch", _follow_loaders)
 
 
 def _forks(process: Any) -> bool:
@@ -60,10 +66,9 @@ def _forks(process: Any) -> bool:
 def start(process: Any, standard: Callable[[Any], None]) -> None:
     _include(process)
     if _forks(process):
+        return standard(process)
+    with _imports.loaded("_start.spawning").of(process):
         standard(process)
-    else:
-        with _imports.loaded("_start.spawning").of(process):
-            standard(process)
     if hasattr(process._popen, "__dict__"):
         spawning.child_has_started(process._popen)
 

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import heapq
 import itertools
-import os
 import queue
 import sys
 import threading
@@ -17,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ... import _imports, _native
+from ... import _forks, _imports, _native
 from ..._tracebacks import with_frames_as_notes
 from . import futures
 from .following import Follower
@@ -140,6 +139,7 @@ _lock, _order = threading.RLock(), itertools.count()
 def submit(service: _native.Service, obj: object, timeout: float | None) -> Future:
     began = time.monotonic()
     if (reader := _READERS.get(id(service))) is None:
+        _watch_forks()
         with _lock:
             reader = _READERS.setdefault(id(service), _ReplyReader(service))
     pending = service._begin(obj, reader, timeout)
@@ -196,6 +196,7 @@ _LOOP_READERS: weakref.WeakKeyDictionary[
 
 
 def _loop_reader(service: _native.Service, loop: "AbstractEventLoop") -> _LoopReader:
+    _watch_forks()
     by_loop = _LOOP_READERS.setdefault(service, {})
     if loop not in by_loop:
         for closed in [other for other in by_loop.copy() if other.is_closed()]:
@@ -260,4 +261,4 @@ def _forget_in_child() -> None:
     _LOOP_READERS.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+_watch_forks = _forks.in_children(_forget_in_child)
