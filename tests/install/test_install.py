@@ -45,7 +45,8 @@ def test_the_drop_in_alone_installs_nothing(programs):
         ("multiprocessing fork in-workers", RUN),
         ("multiprocessing spawn without_locks", RUN),
         ("tensorhop.multiprocessing forkserver first", ()),
-        ("", RUN),
+        ("share_tensors", RUN),
+        ("follow_the_parent", RUN),
     ],
 )
 def test_a_limit_on_file_size_stops_no_message(programs, arguments, launcher):

@@ -35,5 +35,11 @@ def obstacle() -> str | None:
     return _failure
 
 
+def follow_parent(reason: str | None) -> None:
+    """A parent that has no heap may be unable to read what its child would send through one."""
+    global _failure
+    _failure = reason
+
+
 def heap_serves() -> bool:
     return obstacle() is None

@@ -9,8 +9,7 @@ from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _activity, _imports, _native
-from .._patch import own_pickling
-from .._patch.standing_aside import heap_serves
+from .._patch import own_pickling, standing_aside
 from .._pickle import Call, spawning, tickets
 from .._torch import loaders
 
@@ -21,11 +20,13 @@ class _FamilyHeap:
     """Each `Process` takes this along, so that a family's tickets need no descriptor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        to_child = spawning.heap_for_child(_native.home()) if heap_serves() else None
-        return _arrive, (to_child, loaders.before_start())
+        obstacle = standing_aside.obstacle()
+        to_child = None if obstacle else spawning.heap_for_child(_native.home())
+        return _arrive, (to_child, obstacle, loaders.before_start())
 
 
-def _arrive(_arrival: object, feeds_pin_thread: bool) -> _FamilyHeap:
+def _arrive(_arrival: object, obstacle: str | None, feeds_pin_thread: bool) -> _FamilyHeap:
+    standing_aside.follow_parent(obstacle)
     loaders.after_start(feeds_pin_thread)
     _activity.show_name()
     return _FamilyHeap()
@@ -39,9 +40,8 @@ def _include(process: Any) -> None:
 @functools.cache
 def _make_heap() -> None:
     # A fork cannot be refused. Whatever is wrong is raised at the first use of the heap.
-    if not _native.has_heap():
-        with contextlib.suppress(Exception):
-            heap_serves()
+    with contextlib.suppress(Exception):
+        standing_aside.heap_serves()
 
 
 def _follow_loaders(_torch: object) -> None:

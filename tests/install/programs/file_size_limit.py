@@ -46,6 +46,26 @@ def carry(module, method, when):
         assert manager.list([data])[0] == data
 
 
+def has_a_heap():
+    import multiprocessing
+
+    from tensorhop import _native
+
+    multiprocessing.Queue()
+    return _native.has_heap()
+
+
+def follow_the_parent():
+    """A child that could have a heap does without, as its parent must."""
+    import multiprocessing
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    lift = resource.setrlimit, (resource.RLIMIT_FSIZE, before)
+    with multiprocessing.get_context("spawn").Pool(1, *lift) as pool:
+        assert not pool.apply(has_a_heap)
+
+
 def share_tensors():
     import torch
     import torch.multiprocessing as mp
@@ -59,4 +79,4 @@ def share_tensors():
 
 
 if __name__ == "__main__":
-    carry(*sys.argv[1:]) if sys.argv[1:] else share_tensors()
+    carry(*sys.argv[1:]) if sys.argv[2:] else globals()[sys.argv[1]]()
