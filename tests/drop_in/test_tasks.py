@@ -134,8 +134,11 @@ def test_many_threads_call_at_once(make):
 def interrupted_everywhere(attempt):
     """Yields after `attempt` was interrupted at each place where Python looks for signals."""
 
-    def interrupt(frame, event, _):
+    def interrupt(frame, event, function):
         nonlocal left
+        # From 3.14 on a profiler sees this call, but no handler runs between it and its block.
+        if getattr(function, "__name__", None) == "__enter__":
+            return
         is_ours = frame.f_code.co_filename.startswith(str(ROOT / "python"))
         if event in ("call", "c_return") and is_ours and not (left := left - 1):
             raise KeyboardInterrupt

@@ -122,6 +122,8 @@ class Manager(Engine):
         self.workers: dict[int, tuple[Any, Event | None]] = {}
         # Once the executor is to break: why, as a traceback's text or as nothing.
         self.breakage: str | None = None
+        # The standard executor takes a worker to be busy for each task that it could not send.
+        self.unsent = 0
         self.poller.register(self.wakeup._reader.fileno(), select.POLLIN)
 
     def unstarted(self) -> int:
@@ -172,6 +174,7 @@ class Manager(Engine):
                     future._call = call
 
     def _unsent(self, error: BaseException) -> BaseException:
+        self.unsent += 1
         with contextlib.suppress(Exception):
             text = "".join(traceback.format_exception(error))
             error.__cause__ = _standard._RemoteTraceback(f'\n"""\n{text}"""')
@@ -326,7 +329,8 @@ def _engine_of(executor: Any) -> Manager | None:
 def _start_workers(executor: Any, engine: Manager) -> None:
     """Start what one more task needs. Forks come before the first thread."""
     if executor._safe_to_dynamically_spawn_children:
-        if len(engine.processes) <= min(len(engine.jobs), executor._max_workers - 1):
+        busy = len(engine.jobs) + engine.unsent
+        if len(engine.processes) <= min(busy, executor._max_workers - 1):
             engine.start_workers(executor)
     elif executor._executor_manager_thread is None:
         engine.start_workers(executor, executor._max_workers - len(engine.processes))
