@@ -93,8 +93,6 @@ pub(crate) struct State {
 #[repr(C)]
 pub(crate) struct Counters {
     pub(crate) dropped: U64,
-    /// What its messages count for, if it has a limit on that.
-    pub(crate) bytes: U64,
     /// These two are for a store, whose list has more than its values.
     pub(crate) puts: U64,
     pub(crate) values: U32,
@@ -195,7 +193,7 @@ impl Channel {
     /// What its messages count for. A queue counts them only if it has a limit on that.
     #[inline]
     pub fn bytes(&self) -> u64 {
-        self.state().counters.0.bytes.get()
+        self.state().messages.bytes.get()
     }
 
     /// Calls `attempt` until it gives something, or the time is up.

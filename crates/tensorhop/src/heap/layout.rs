@@ -246,6 +246,8 @@ pub(crate) struct HoldList {
     pub(crate) len: U32,
     /// How many were ever appended.
     pub(crate) appended: U64,
+    /// What they count for, if the owner counts. Here it costs no second cache line.
+    pub(crate) bytes: U64,
     /// For those who add, and for those who remove.
     pub(crate) logs: [Log<15>; 2],
 }

@@ -27,6 +27,8 @@ unsafe impl Shared for MessageView {}
 pub struct Header {
     /// Its place among all that were put in its channel, from 1.
     pub sequence: u64,
+    /// What it counts for towards a limit on bytes.
+    pub(crate) bytes: u64,
     /// How often its opening was interrupted.
     pub attempts: u8,
     /// Whether tensors from an earlier opening may still lie on its bytes.
@@ -41,9 +43,9 @@ impl Header {
     #[inline]
     pub(crate) fn read(record: &HoldRecord) -> Self {
         let [attempts, has_fences, was_opened, is_lost] = record.flags.get().to_le_bytes();
-        let sequence = record.tag.get();
+        let (sequence, bytes) = (record.tag.get(), record.note.get());
         let [has_fences, was_opened, is_lost] = [has_fences, was_opened, is_lost].map(|it| it != 0);
-        Self { sequence, attempts, was_opened, has_fences, is_lost }
+        Self { sequence, bytes, attempts, was_opened, has_fences, is_lost }
     }
 
     #[inline]
@@ -52,5 +54,6 @@ impl Header {
             [self.attempts, self.has_fences.into(), self.was_opened.into(), self.is_lost.into()];
         record.flags.init(u32::from_le_bytes(flags));
         record.tag.init(self.sequence);
+        record.note.init(self.bytes);
     }
 }

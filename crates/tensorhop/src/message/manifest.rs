@@ -27,8 +27,6 @@ pub(crate) struct Counts {
     pub(crate) fences: u32,
     pub(crate) parts: u32,
     pub(crate) tensors: u64,
-    /// What it counts for in a queue with a limit on bytes.
-    pub(crate) bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -113,14 +113,6 @@ fn peek<T: FromBytes>(heap: &Heap, message: u32, skip: u64) -> Result<T> {
     heap.read_in(block, skip)
 }
 
-/// What a message counts for in a queue with a limit on bytes. A damaged one is nothing.
-pub(crate) fn bytes_of(heap: &Heap, message: u32) -> Result<u64> {
-    match peek::<Counts>(heap, message, 0) {
-        Err(Error::Corrupt(_)) => Ok(0),
-        other => other.map(|counts| counts.bytes),
-    }
-}
-
 /// Only this copy is used, so nothing can change between a check and a use.
 ///
 /// # Safety

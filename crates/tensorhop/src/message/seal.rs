@@ -48,7 +48,7 @@ pub(crate) struct SealOptions<'a> {
     pub(crate) pinning: Pinning,
     /// Count only what is copied, and this much for the message itself.
     pub(crate) copies_plus: Option<u64>,
-    /// Called with the message's [`bytes`](Counts::bytes) before any memory is taken for it, and with
+    /// Called with the bytes that the message counts for before any memory is taken for it, and with
     /// how many of those go by reference.
     pub(crate) admit: Option<&'a dyn Fn(u64, u64) -> Result<()>>,
 }
@@ -257,7 +257,7 @@ pub(crate) unsafe fn seal(
         std::slice::from_raw_parts_mut((start + manifest_at as usize) as *mut u8, len as usize)
     });
     let (parts, tensors) = (contents.parts.len() as u32, located.len() as u64);
-    writer.put(&Counts { len, fences: fences.len() as u32, parts, tensors, bytes });
+    writer.put(&Counts { len, fences: fences.len() as u32, parts, tensors });
     writer.put(&*fences);
     contents.parts.iter().for_each(|&part| writer.part(part));
     located.iter().for_each(|tensor| writer.tensor(tensor));

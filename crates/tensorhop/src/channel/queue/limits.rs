@@ -6,7 +6,7 @@ use crate::channel::bound::{Turn, has_place};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::heap::holds::list::{ListTxn, Removed};
-use crate::message::open::bytes_of;
+use crate::message::header::Header;
 use crate::report::{NOT_FREED, OrReport};
 
 /// What a pipe holds, with room for the ways in which a message can be longer than its pickle.
@@ -70,37 +70,18 @@ impl Queue {
         waited
     }
 
-    /// Counts a message that the same step adds.
+    /// Counts a message that the same step adds beside `others` bytes. It is one store, since the count
+    /// is read without the lock.
     #[inline]
-    pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, message: u32) -> Result<()> {
-        if self.channel.maxbytes() == 0 {
-            Ok(())
-        } else {
-            self.count_beside(txn, self.channel.bytes(), message)
-        }
+    pub(super) fn count_in(&self, txn: &mut ListTxn<'_>, others: u64, message: Header) {
+        txn.set64(&self.channel.state().messages.bytes, others.saturating_add(message.bytes));
     }
 
-    /// The same if the others come to `bytes`. It is one store, since the count is read without the lock.
-    pub(super) fn count_beside(
-        &self,
-        txn: &mut ListTxn<'_>,
-        bytes: u64,
-        message: u32,
-    ) -> Result<()> {
-        if self.channel.maxbytes() != 0 {
-            let bytes = bytes.saturating_add(bytes_of(self.channel.heap(), message)?);
-            txn.set64(&self.channel.state().counters.0.bytes, bytes);
-        }
-        Ok(())
-    }
-
+    #[inline]
     fn bytes_without_oldest(&self, txn: &ListTxn<'_>) -> Result<u64> {
-        // The last one is read too. That maps what it takes to put a message back, or fails in time.
-        let oldest = txn.first()?.filter(|_| self.channel.maxbytes() != 0);
-        let size = oldest.map(|record| bytes_of(self.channel.heap(), record.block.get()));
         // A damaged message spoils the count only until the queue is empty.
-        let size = size.transpose()?.filter(|_| self.depth() > 1);
-        Ok(size.map_or(0, |size| self.channel.bytes().saturating_sub(size)))
+        let oldest = txn.first()?.filter(|_| self.depth() > 1);
+        Ok(oldest.map_or(0, |it| self.channel.bytes().saturating_sub(Header::read(it).bytes)))
     }
 
     /// [`ListTxn::remove_first`], with the count of bytes.
@@ -108,7 +89,7 @@ impl Queue {
     pub(super) fn remove_oldest(&self, txn: &mut ListTxn<'_>) -> Result<Removed> {
         if self.channel.maxbytes() != 0 {
             let left = self.bytes_without_oldest(txn)?;
-            txn.set64(&self.channel.state().counters.0.bytes, left);
+            txn.set64(&self.channel.state().messages.bytes, left);
         }
         txn.remove_first()
     }

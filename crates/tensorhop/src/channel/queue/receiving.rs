@@ -273,7 +273,7 @@ impl Queue {
             let mut txn = self.begin(Side::Adding, deadline)?;
             self.set_readable(true);
             for (hold, header) in &mut closed {
-                self.count_in(&mut txn, hold.index())?;
+                self.count_in(&mut txn, self.channel.bytes(), *header);
                 txn.prepend(hold, |record| header.write(record))?;
             }
             self.finish(txn);

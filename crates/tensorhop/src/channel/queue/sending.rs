@@ -1,6 +1,8 @@
 //! Adding messages to a queue, and ending its stream.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
+
 use smallvec::SmallVec;
 
 use super::handle::{COUNTS_TASKS, LIKE_A_PIPE, LIMIT_IS_ADVICE, Queue, QueueState};
@@ -28,7 +30,9 @@ impl Queue {
         deadline: &Deadline<'_>,
     ) -> Result<()> {
         let pinning = if self.pins() { Pinning::ByReceiver } else { Pinning::No };
+        let counted = Cell::new(0);
         let admit = |bytes, _shared| {
+            counted.set(bytes);
             if self.has(LIMIT_IS_ADVICE) {
                 return self.leave_room_in_heap(bytes);
             }
@@ -45,7 +49,7 @@ impl Queue {
             // SAFETY: the caller's.
             let mut message = unsafe { seal::seal(self.channel.heap(), draft, options, deadline)? };
             let has_fences = message.block().view::<MessageView>().fences.get() != 0;
-            let header = Header { has_fences, ..Header::default() };
+            let header = Header { bytes: counted.get(), has_fences, ..Header::default() };
             let push = || self.push(&mut message, header, turn, deadline);
             self.channel.wait(Awaiting::Room, deadline, push)?.ok_or_else(full)
         });
@@ -94,7 +98,7 @@ impl Queue {
         let header = Header { sequence: txn.list.appended.get().wrapping_add(1), ..header };
         self.set_readable(true);
         if let Some(bytes) = beside {
-            self.count_beside(&mut txn, bytes, message.index())?;
+            self.count_in(&mut txn, bytes, header);
             let removed = txn.replace_first(message, |record| header.write(record))?;
             dropped.push(txn.keep(removed)?);
         } else {
@@ -104,7 +108,7 @@ impl Queue {
             if turn.is_promised {
                 self.end_promises(&mut txn, 1)?;
             }
-            self.count_in(&mut txn, message.index())?;
+            self.count_in(&mut txn, self.channel.bytes(), header);
             txn.append(message, |record| header.write(record))?;
         }
         self.finish(txn);

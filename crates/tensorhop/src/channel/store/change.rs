@@ -177,7 +177,7 @@ impl<'a> Change<'a> {
         self.set_retired(found)?;
         self.txn.set64(found.slot, VACATED);
         self.txn.add(&counters.values, -1);
-        self.txn.add64(&counters.bytes, (found.bytes as i64).wrapping_neg());
+        self.txn.add64(&self.state.channel.messages.bytes, (found.bytes as i64).wrapping_neg());
         Ok(())
     }
 
@@ -222,7 +222,7 @@ impl<'a> Change<'a> {
         self.txn.set64(slot, u64::from(body.hash.get()) << 32 | u64::from(entry.record_index()?));
         self.txn.add(&counters.values, old.is_none().into());
         let more = body.bytes.get().wrapping_sub(old.map_or(0, |old| old.bytes));
-        self.txn.add64(&counters.bytes, more as i64);
+        self.txn.add64(&self.state.channel.messages.bytes, more as i64);
         self.txn.add64(&counters.puts, 1);
         let first_put = old.map_or(Ok(counters.puts.get()), |old| self.first_put(old.record))?;
         self.append(entry, Role::Value, first_put)

@@ -1,6 +1,7 @@
 //! A process's handle on a store of messages in any form.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::change::Change;
@@ -282,7 +283,9 @@ impl Store {
         let (heap, counted) =
             (self.channel.heap(), |size: u64| size.max(LEAST_BYTES + key.bytes.len() as u64));
         let is_on_host = draft.views.iter().all(|view| view.device == Device::Cpu);
+        let admitted = Cell::new(0);
         let admit = |size: u64, shared| {
+            admitted.set(size);
             if is_on_host {
                 self.evict_for_the_heap(key, counted(size), shared, deadline)?;
             }
@@ -306,7 +309,7 @@ impl Store {
             Delivery::new(message.clone(), Header::default(), Audience::Several)
                 .await_success(deadline)?;
         }
-        let size = open::bytes_of(heap, message.index())?;
+        let size = admitted.get();
         let is_plain = is_on_host && size <= PLAIN_BYTES && !views.iter().any(|it| it.is_frozen());
         let entry = Entry::make(heap, key, Some(message), deadline)?;
         let body = entry.body::<EntryBody>(ENTRY)?;

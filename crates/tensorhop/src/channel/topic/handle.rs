@@ -186,8 +186,7 @@ impl Topic {
         let sequence = txn.list.appended.get().wrapping_add(1);
         txn.add64(&state.bytes, bytes as i64);
         txn.append(message, |record| {
-            Header { sequence, has_fences, ..Header::default() }.write(record);
-            record.note.init(bytes);
+            Header { sequence, bytes, has_fences, ..Header::default() }.write(record);
         })?;
         // It is published, so no failure from here on is the caller's.
         let mut reached = 0;

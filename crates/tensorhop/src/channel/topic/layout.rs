@@ -1,7 +1,7 @@
 //! A topic's bytes.
 //!
 //! The list has the messages numbered `appended - len + 1` to `appended`. Each record has its message's
-//! header, and its bytes as the note. An open slot has a cursor in `appended - len ..= appended`.
+//! header. An open slot has a cursor in `appended - len ..= appended`.
 //!
 //! | Step | How | A death in it leaves |
 //! |---|---|---|
@@ -24,6 +24,7 @@ use crate::heap::Hold;
 use crate::heap::holds::list::ListTxn;
 use crate::heap::layout::HoldRecord;
 use crate::heap::members::membership::MemberId;
+use crate::message::header::Header;
 use crate::shm::fields::{Shared, U32, U64};
 use crate::shm::signal::Signal;
 use crate::sys::fault_point;
@@ -89,7 +90,7 @@ impl Slot {
     #[inline]
     pub(super) fn pass(&self, txn: &mut ListTxn<'_>, (index, record): (u32, &HoldRecord)) {
         txn.set(&self.record, index);
-        txn.add64(&self.bytes_passed, record.note.get() as i64);
+        txn.add64(&self.bytes_passed, Header::read(record).bytes as i64);
         txn.add64(&self.cursor, 1);
     }
 }

@@ -245,7 +245,7 @@ impl Freezer {
         let len = manifest::len(0, parts.len(), views.iter().map(|view| &view.layout), &body);
         let mut manifest = vec![0; len as usize];
         let (mut writer, tensors) = (Writer(&mut manifest), located.len() as u64);
-        writer.put(&Counts { len, fences: 0, parts: parts.len() as u32, tensors, bytes: 0 });
+        writer.put(&Counts { len, fences: 0, parts: parts.len() as u32, tensors });
         parts.iter().for_each(|&part| writer.part(part));
         located.iter().for_each(|tensor| writer.tensor(tensor));
         writer.put(&*body);
