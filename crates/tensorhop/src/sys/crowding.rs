@@ -85,3 +85,29 @@ pub(super) fn is_time_scarce() -> bool {
     let now = millis();
     thread_has_a_rival(now) || quota_is_scarce(now)
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::time::{Duration, Instant};
+
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    use super::*;
+
+    #[test]
+    fn a_thread_notices_a_rival_for_its_core() {
+        let (mut core, is_over) = (CpuSet::new(), AtomicBool::new(false));
+        core.set(sched_getcpu());
+        let compete = || {
+            sched_setaffinity(None, &core).unwrap();
+            let began = Instant::now();
+            assert!(!thread_has_a_rival(millis()), "a new thread has too short a past");
+            while !is_over.load(Relaxed) && !thread_has_a_rival(millis()) {
+                assert!(began.elapsed() < Duration::from_secs(30));
+            }
+            is_over.store(true, Relaxed);
+        };
+        std::thread::scope(|threads| _ = [threads.spawn(compete), threads.spawn(compete)]);
+    }
+}
