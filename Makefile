@@ -109,6 +109,7 @@ bench: $(NATIVE)
 	$(BIN)/python benches/topic.py
 	$(BIN)/python benches/store.py
 	$(BIN)/python benches/service.py
+	$(BIN)/python benches/operations.py
 	cargo run -q --locked --release --manifest-path benches/rust/Cargo.toml
 
 ## Those that need a GPU, with 40 GiB free.
