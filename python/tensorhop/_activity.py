@@ -33,6 +33,8 @@ def _mark_exiting() -> None:
         join_threads()
         _native.mark_exiting()
 
+    if threading.active_count() == 1:
+        return _native.mark_exiting()
     # A child may run its finalizers before it joins its threads, and be killed while those work.
     others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
     has_threads = any(thread.is_alive() and not thread.daemon for thread in others)

@@ -34,7 +34,8 @@ def _arrive(_arrival: object, obstacle: str | None, feeds_pin_thread: bool) -> _
 
 def _include(process: Any) -> None:
     """One that was made before the drop-in was imported has not inherited the heap."""
-    process._config.setdefault("tensorhop", _FamilyHeap())
+    if "tensorhop" not in process._config:
+        process._config["tensorhop"] = _FamilyHeap()
 
 
 @functools.cache
