@@ -15,6 +15,7 @@ from ._patch import fork_warning
 channel_was_made, frozen = prepare_to_send, of_segments
 
 
+@functools.lru_cache(4096)
 def reader(cls: type) -> Any:
     """How to read objects of exactly this type, or None if pickle has to."""
     adapter = _frameworks.for_type(cls)

@@ -60,6 +60,7 @@ def _allow_own_code(policy: SendPolicy) -> None:
         raise OwnCodeError
 
 
+@functools.lru_cache(4096)
 def _unless_ordinary(cls: type) -> object:
     return _frameworks.for_type(cls) or _runs_own_code(cls) or None
 
@@ -163,7 +164,7 @@ class _Pickler(pickle.Pickler):
             return reduced
         if is_unedited and pickle.PickleBuffer in map(type, reduced[1]):
             reduced = reduced[0], tuple(map(_as_in_band, reduced[1])), *reduced[2:]
-        if len(reduced) < 4:
+        if len(reduced) < 4 or reduced[3:5] == (None, None):
             return reduced
         iterators = (it if it is None else self._settling(it) for it in reduced[3:5])
         return *reduced[:3], *iterators, *reduced[5:]
@@ -243,8 +244,10 @@ class MessageOutput(Output):
         return _frameworks.reduce(adapter, obj, self, self.leave_out)
 
     def settle(self) -> None:
-        super().settle()
-        self.copies += map(self._copy, self.tensors[len(self.copies) :])
+        if self:
+            super().settle()
+        if self.tensors:
+            self.copies += map(self._copy, self.tensors[len(self.copies) :])
 
     def _copy(self, tensor: Any) -> Any:
         policy, adapter = self.policy, _frameworks.for_object(tensor)
@@ -259,7 +262,7 @@ class MessageOutput(Output):
 
     def dump(self, obj: object, wanted: ByValue) -> Any:
         self.tensors, self.copies = [], []
-        memo = super().dump(obj, wanted)
+        memo = Output.dump(self, obj, wanted)
         for index, copy in enumerate(self.copies):
             # tensorhop's own API keeps the overlaps among a message's tensors, which copies lose.
             if copy is not None and (

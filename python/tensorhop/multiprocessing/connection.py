@@ -201,11 +201,8 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 
 
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
-    anchor, wanted, (first, second) = (
-        _native.Anchor() if heap_serves() else None,
-        by_value.for_messages(ctx),
-        connection.Pipe(duplex),
-    )
+    anchor, wanted = _native.Anchor() if heap_serves() else None, by_value.for_messages(ctx)
+    first, second = connection.Pipe(duplex)
     return _adopt(first, anchor, wanted), _adopt(second, anchor, wanted)
 
 
