@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _native, _proc
-from .._start.lesson import lessons_of
+from .._start.import_log import import_logs_of
 from .._stats import waiting_of
 
 Record = dict[str, Any]
@@ -25,7 +25,7 @@ def _descends_from(pid: int, ancestor: int) -> bool:
 
 def _children(pid: int) -> str | None:
     """Whether the children that a process spawns start warm, and if not, why."""
-    return next((it.describe() for it in lessons_of(pid)), None)
+    return next((it.describe() for it in import_logs_of(pid)), None)
 
 
 def _servers(pid: int) -> list[int]:

@@ -280,7 +280,7 @@ FORK_SERVER = Patch(
 PREPARATION = Patch(
     "preparation",
     "multiprocessing.spawn",
-    where="_start/learner.py",
+    where="_start/first_child.py",
     why="A first child notes its imports as it prepares, and a warm one has prepared already.",
     replaces=["prepare(data)", "_main(fd, parent_sentinel)"],
     reads=["get_preparation_data(name)", "get_command_line(...)"],

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _imports, _journal, _proc
 from .._patch.registry import TIMED_WORKERS
-from .._start.lesson import NOTHING_HEAVY, lessons_of
+from .._start.import_log import NOTHING_HEAVY, import_logs_of
 from .._start.libraries import HEAVY
 from . import asides, channels, places
 
@@ -76,19 +76,19 @@ def _anonymous_bytes() -> int:
 
 def _why_cold() -> str:
     """Nothing, for the first child of its kind, which has to be cold."""
-    lessons = lessons_of(os.getppid())
-    own = next((it for it in lessons if it.learner == os.getpid()), None)
+    logs = import_logs_of(os.getppid())
+    own = next((it for it in logs if it.first_pid == os.getpid()), None)
     if own and not own.is_useless:
         return ""
-    if not (lesson := own or next(iter(lessons), None)):
+    if not (log := own or next(iter(logs), None)):
         if _libraries():
             return "their parent had not imported their libraries, or launches them its own way"
         return NOTHING_HEAVY
-    if lesson.reason and (lesson.is_useless or lesson.status == "warm"):
-        return lesson.reason
-    if lesson.status == "warm":
+    if log.reason and (log.is_useless or log.status == "warm"):
+        return log.reason
+    if log.status == "warm":
         return "the template was out of date"
-    return lesson.describe().removeprefix("cold: ")
+    return log.describe().removeprefix("cold: ")
 
 
 def watch() -> None:

@@ -18,7 +18,7 @@ def load(name: str) -> ModuleType:
         sys.modules["tensorhop"] = importlib.import_module("importlib.util").module_from_spec(spec)
         spec.loader.exec_module(sys.modules["tensorhop"])
     # A first child and its template must begin with the same modules.
-    for each in ("learner", "template"):
+    for each in ("first_child", "template"):
         importlib.import_module(f"tensorhop._start.{each}")
     module, sys.path = importlib.import_module(f"tensorhop._start.{name}"), path
     return module

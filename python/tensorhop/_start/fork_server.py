@@ -2,7 +2,7 @@
 
 The server stands where a spawning parent would, and adopts each child. The template is forked from
 the server, so all keep its environment and hash seed. No new interpreter could, so a child that
-has a doubt exits, and the server forks a real one before it tells the program any pid.
+falls back just exits, and the server forks a real one before it tells the program any pid.
 """
 
 import atexit
@@ -15,7 +15,7 @@ from multiprocessing import forkserver, spawn, util
 from typing import Any, NoReturn
 
 from .._patch.registry import FORK_SERVER
-from . import learner, starter, template
+from . import first_child, starter, template
 from .child import Child
 from .starter import ORDER_FILE_NAME, Order
 
@@ -41,20 +41,20 @@ class _Child(Child):
         return forkserver._serve_one(self.pipe_fd, self.fds, [], {})  # type: ignore[attr-defined, no-any-return]
 
 
-def _become_keeper(control: int, lesson: int, mask: list[int], handlers: Any) -> NoReturn:
+def _become_keeper(control: int, log: int, mask: list[int], handlers: Any) -> NoReturn:
     code = 1
     try:
         signal.set_wakeup_fd(-1)
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        kept = {0, 1, 2, control, lesson, sys.stdin.fileno()}
+        kept = {0, 1, 2, control, log, sys.stdin.fileno()}
         for fd in {*map(int, os.listdir("/proc/self/fd"))} - kept:
             with contextlib.suppress(OSError):
                 os.close(fd)
         if _RUNS_EXIT_HANDLERS:
             atexit._clear()
             atexit.register(util._exit_function)  # type: ignore[attr-defined]
-        code = template.serve(control, lesson, mask, _Child).run()
+        code = template.serve(control, log, mask, _Child).run()
     except Exception:  # noqa: BLE001 - as the server does
         sys.excepthook(*sys.exc_info())
         sys.stderr.flush()
@@ -81,11 +81,11 @@ def _take_order(server: dict[str, Any]) -> Order | None:
         return None
     with open(fds.pop(), "rb") as file:
         file.seek(0)
-        preparation, leads = marshal.load(file)
+        preparation, target_modules = marshal.load(file)
     # What it has preloaded is the program's own choice, and is shared as the program expects.
     if spawn.old_main_modules or set(server["preload"]) - {"__main__"}:
         return None
-    return Order(preparation, leads, [server["child_r"], *fds], (server["child_r"], fds))
+    return Order(preparation, target_modules, [server["child_r"], *fds], (server["child_r"], fds))
 
 
 class _Os:
@@ -100,19 +100,19 @@ class _Os:
         if not (is_as_expected and (order := _take_order(server))):
             return os.fork()
 
-        def launch_keeper(control: int, lesson: int, mask: list[int]) -> int:
-            pid, lesson = _fork_keeping(lesson)
-            return pid or _become_keeper(control, lesson, mask, server["old_handlers"])
+        def launch_keeper(control: int, log: int, mask: list[int]) -> int:
+            pid, log = _fork_keeping(log)
+            return pid or _become_keeper(control, log, mask, server["old_handlers"])
 
-        with starter.family_for(order, None) as (family, is_first):
-            if family and is_first:
-                pid, lesson = _fork_keeping(family.lesson.fd)
+        with starter.group_for(order, None) as (group, is_first):
+            if group and is_first:
+                pid, log = _fork_keeping(group.log.fd)
                 if pid:
-                    family.lesson.write("learner", pid)
+                    group.log.write("first_pid", pid)
                 else:
-                    learner.learn(lesson, is_spawned=False)
+                    first_child.log_imports(log, is_spawned=False)
                 return pid
-            if family and (child := family.fork(order, launch_keeper)):
+            if group and (child := group.fork(order, launch_keeper)):
                 pid, link = child
                 with link, contextlib.suppress(OSError):
                     link.settimeout(_COMMIT_SECONDS)

@@ -29,7 +29,7 @@ _NAMESPACES = (
     "uts",
 )
 
-# A lesson is a file, which holds the environment twice for each import.
+# The import log is a file, which holds the environment twice for each import.
 _LEAST_FILE_BYTES = 1 << 28
 
 

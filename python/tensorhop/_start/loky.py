@@ -15,7 +15,7 @@ from .starter import Order
 _PROGRAM = f"{LOKY_LAUNCH.module.rpartition('.')[0]}.popen_loky_posix"
 
 
-def _leads(worker: Any) -> list[str]:
+def _target_modules(worker: Any) -> list[str]:
     """joblib, and the library that a worker would import first of all for the task that waits."""
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
         calls, _, initializer, *_ = worker._args
@@ -24,7 +24,9 @@ def _leads(worker: Any) -> list[str]:
         if batch and initializer is None:
             function = batch.fn.items[0][0]
             # A wrapper may have taken on the name of what it wraps.
-            name = (function if type(function) is type(_leads) else type(function)).__module__
+            name = (
+                function if type(function) is type(_target_modules) else type(function)
+            ).__module__
             if libraries.top_level(name) in libraries.HEAVY and name in sys.modules:
                 return ["joblib", name]
     return ["joblib"]
@@ -51,13 +53,13 @@ def _launch(standard: Callable[..., int], cmd: list[str], keep_fds: Any, env: An
     variables = {os.fsencode(name): os.fsencode(f"{it}") for name, it in (env or {}).items()}
     tracker_fd = resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]
     details = cmd, {**os.environb, **variables}, None, tracker_fd
-    order = Order(preparation, _leads(worker), sorted({*map(int, keep_fds)}), details)
+    order = Order(preparation, _target_modules(worker), sorted({*map(int, keep_fds)}), details)
 
     def launch(program: str, fds: Any) -> int:
         return standard([cmd[0], "-c", program], fds, env=env)
 
-    def first(lesson_fd: int) -> str:
-        return spawning.statement("loky_worker", "first", lesson_fd, preparation, cmd)
+    def first(log_fd: int) -> str:
+        return spawning.statement("loky_worker", "first", log_fd, preparation, cmd)
 
     pid = spawning.launch_warm(order, (_PROGRAM, variables), launch, first, "loky_worker")
     return pid or standard(cmd, keep_fds, env=env)

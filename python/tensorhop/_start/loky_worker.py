@@ -7,7 +7,7 @@ import sys
 from multiprocessing import spawn
 from typing import Any, NoReturn
 
-from . import learner, template
+from . import first_child, template
 
 
 def _run(command: list[str]) -> int:
@@ -21,9 +21,9 @@ def _run(command: list[str]) -> int:
     return 0
 
 
-def first(lesson_fd: int, preparation: dict[str, Any], command: list[str]) -> NoReturn:
+def first(log_fd: int, preparation: dict[str, Any], command: list[str]) -> NoReturn:
     """The program of the one that is really started."""
-    learner.learn(lesson_fd, is_spawned=False)
+    first_child.log_imports(log_fd, is_spawned=False)
     spawn.prepare(preparation)
     sys.exit(_run(command))
 
@@ -31,10 +31,10 @@ def first(lesson_fd: int, preparation: dict[str, Any], command: list[str]) -> No
 class _Warm(template.Spawn):
     def finish(self) -> int:
         status = _run([*map(os.fsdecode, self.command)])
-        self.leaving.plan(status)
+        self.fast_exit.plan(status)
         return status
 
 
-def main(control_fd: int, lesson_fd: int, mask: list[int]) -> NoReturn:
+def main(control_fd: int, log_fd: int, mask: list[int]) -> NoReturn:
     """The keeper's program."""
-    sys.exit(template.serve(control_fd, lesson_fd, mask, _Warm).run())
+    sys.exit(template.serve(control_fd, log_fd, mask, _Warm).run())

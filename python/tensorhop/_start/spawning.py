@@ -63,16 +63,16 @@ def statement(module: str, function: str, *args: object) -> str:
     return f"{boot}['load']({module!r}).{function}(*{args!r})"
 
 
-def _leads(process: Any) -> list[str]:
+def _target_modules(process: Any) -> list[str]:
     """The modules that unpickling will import for its class and its target."""
     target = getattr(process, "_target", None)
     while isinstance(target, functools.partial):
         target = target.func
-    leads = []
+    target_modules = []
     for named in (type(process), target):
-        if type(named) in (type, type(_leads)) and not by_value.is_unnamed(named):
-            leads.append(named.__module__)
-    return [name for name in leads if name in sys.modules and not name.endswith("main__")]
+        if type(named) in (type, type(_target_modules)) and not by_value.is_unnamed(named):
+            target_modules.append(named.__module__)
+    return [name for name in target_modules if name in sys.modules and not name.endswith("main__")]
 
 
 def is_plain(*data: Any) -> bool:
@@ -94,7 +94,7 @@ def _order(fds: Any, details: object) -> Order | None:
     preparation["authkey"] = bytes(preparation["authkey"])
     if not is_plain(preparation):
         return None
-    return Order(preparation, _leads(process), [*map(int, fds)], details)
+    return Order(preparation, _target_modules(process), [*map(int, fds)], details)
 
 
 def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) -> int:
@@ -114,8 +114,8 @@ def _launch(standard: Callable[..., int], path: Any, args: Any, passfds: Any) ->
     if not (details and (order := _order(passfds, details))):
         return standard(path, args, passfds)
 
-    def first(lesson_fd: int) -> str:
-        return f"{statement('learner', 'learn', lesson_fd)}; {args[at]}"
+    def first(log_fd: int) -> str:
+        return f"{statement('first_child', 'log_imports', log_fd)}; {args[at]}"
 
     return launch_warm(order, args[:at], launch, first, "template") or standard(path, args, passfds)
 
@@ -127,25 +127,25 @@ def launch_warm(
     first: Callable[[int], str],
     keeper: str,
 ) -> int | None:
-    """Return the pid of a child that learns, or comes from a template. None if neither will do.
+    """Return the pid of a first child, or of one from a template. None if neither will do.
 
-    `launch` runs a program with some descriptors. `first` gives the program of a child that
-    learns, and `keeper` is the module whose `main` makes a template.
+    `launch` runs a program with some descriptors. `first` gives the program of a first child,
+    and `keeper` is the module whose `main` makes a template.
     """
 
-    def launch_keeper(control: int, lesson: int, mask: list[int]) -> int:
-        return launch(statement(keeper, "main", control, lesson, mask), [control, lesson])
+    def launch_keeper(control: int, log: int, mask: list[int]) -> int:
+        return launch(statement(keeper, "main", control, log, mask), [control, log])
 
-    with starter.family_for(order, flags) as (family, is_first):
-        if family and is_first:
+    with starter.group_for(order, flags) as (group, is_first):
+        if group and is_first:
             try:
-                pid = launch(first(family.lesson.fd), [*order.fds, family.lesson.fd])
+                pid = launch(first(group.log.fd), [*order.fds, group.log.fd])
             except BaseException:
-                family.lesson.write("end", "the first child could not be started")
+                group.log.write("end", "the first child could not be started")
                 raise
-            family.lesson.write("learner", pid)
+            group.log.write("first_pid", pid)
             return pid
-        if family and (child := family.fork(order, launch_keeper)):
+        if group and (child := group.fork(order, launch_keeper)):
             child[1].close()
             return child[0]
     return None

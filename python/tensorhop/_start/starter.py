@@ -1,4 +1,4 @@
-"""The parent's side: which children learn, when a template starts, and adopting a warm child."""
+"""The parent's side: grouping children, starting a template, and adopting a warm child."""
 
 import atexit
 import contextlib
@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 from .. import _forks, _libc, _native, _proc
 from .._waiting import attempts, is_readable
 from . import inherited
+from .import_log import FILE_NAME, ImportLog
 from .inherited import identity
-from .lesson import FILE_NAME, Lesson
 
-# Starts a keeper with its end of the socket, the lesson, and the signal mask. Returns its pid.
+# Starts a keeper with its end of the socket, the import log and the signal mask. Returns its pid.
 Launch = Callable[[int, int, list[int]], int]
 
 # A file in which a program describes a child to its fork server.
 ORDER_FILE_NAME = "tensorhop-order"
-_MOST_LESSONS, _MOST_TEMPLATES, _MOST_FAILURES = 4, 2, 3
+_MOST_GROUPS, _MOST_TEMPLATES, _MOST_FAILURES = 4, 2, 3
 # How long children wait for a template that is importing. It begins no earlier than the first
 # child, so once that is done it gets the least wait, and twice what that child took.
 _LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 5.0, 60.0
@@ -40,7 +40,7 @@ class Order(NamedTuple):
 
     preparation: dict[str, Any]
     # The modules of its class and its target.
-    leads: list[str]
+    target_modules: list[str]
     fds: list[int]
     # For its start method.
     details: Any
@@ -74,39 +74,39 @@ def discard(pid: int) -> None:
 
 
 class _Template:
-    def __init__(self, lesson: Lesson, launch: Launch) -> None:
+    def __init__(self, log: ImportLog, launch: Launch) -> None:
         self.control, theirs = _socket_pair()
         self.identity = identity(self.control.fileno())
         # How many steps it has taken, once it is ready.
         self.length: int | None = None
-        self.stale, self.began = lesson.stale, time.monotonic()
+        self.stale, self.began = log.stale, time.monotonic()
         self.deadline = self.began + _LONGEST_WAIT_SECONDS
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             with theirs:
-                self.keeper = launch(theirs.fileno(), lesson.fd, [*map(int, mask)])
+                self.keeper = launch(theirs.fileno(), log.fd, [*map(int, mask)])
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def wait(self, lesson: Lesson) -> bool:
+    def wait(self, log: ImportLog) -> bool:
         """Whether it is ready. Once it has been too slow, nobody waits for it again."""
         while self.length is None:
             is_late = time.monotonic() > self.deadline
             if is_readable(self.control, 0 if is_late else _POLL_SECONDS):
                 self.length = _receive_number(self.control)
-            elif is_late or lesson.read().is_useless:
+            elif is_late or log.read().is_useless:
                 return False
-            elif _is_stopped(self.keeper) or (not lesson.is_over and _is_stopped(lesson.learner)):
+            elif _is_stopped(self.keeper) or (not log.is_over and _is_stopped(log.first_pid)):
                 self.deadline = 0
-            elif lesson.is_over:
-                allowed = _LEAST_WAIT_SECONDS + 2 * lesson.seconds
+            elif log.is_over:
+                allowed = _LEAST_WAIT_SECONDS + 2 * log.seconds
                 self.deadline = min(self.deadline, self.began + allowed)
         return True
 
     def fork(self, order: Order) -> tuple[int, socket.socket]:
         """Return a new child of this process, and the link to it."""
         numbers = sorted({0, 1, 2, *order.fds})
-        fields = marshal.dumps((numbers, order.preparation, order.leads, order.details))
+        fields = marshal.dumps((numbers, order.preparation, order.target_modules, order.details))
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             link, their_link = map(on_failure.enter_context, _socket_pair())
             release, their_release = map(always.enter_context, _socket_pair())
@@ -144,7 +144,7 @@ class _Template:
             discard(self.keeper)
 
 
-class Family:
+class Group:
     """The children that start in one state."""
 
     def __init__(self, key: object, order: Order) -> None:
@@ -153,31 +153,31 @@ class Family:
         # Not in the place of a standard stream that is closed.
         with open(_libc.memfd_create(FILE_NAME), "rb", 0) as file:
             fd = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
-        self.lesson = Lesson.create(fd, os.getpid(), IDLE_SECONDS, applied, order.leads)
+        self.log = ImportLog.create(fd, os.getpid(), IDLE_SECONDS, applied, order.target_modules)
         self.identity = identity(fd)
         self.template: _Template | None = None
         self.failures = 0
 
     def fork(self, order: Order, launch: Launch) -> tuple[int, socket.socket] | None:
-        lesson, template = self.lesson, self.template
+        log, template = self.log, self.template
         if template and template.length is not None:
-            is_outdated = (template.length, template.stale) != (lesson.length, lesson.stale)
+            is_outdated = (template.length, template.stale) != (log.length, log.stale)
             # It has been idle, or was killed.
             if is_outdated or is_readable(template.control, 0):
-                self.failures += template.stale != lesson.stale
+                self.failures += template.stale != log.stale
                 self.retire()
-        if lesson.is_useless or self.failures >= _MOST_FAILURES:
+        if log.is_useless or self.failures >= _MOST_FAILURES:
             self.retire()
             return None
         try:
             if not self.template:
-                for other in [it for it in _families if it.template][: 1 - _MOST_TEMPLATES or None]:
+                for other in [it for it in _groups if it.template][: 1 - _MOST_TEMPLATES or None]:
                     other.retire()
-                self.template = _Template(lesson, launch)
-            if not self.template.wait(lesson):
+                self.template = _Template(log, launch)
+            if not self.template.wait(log):
                 self._show("the template is slow or stopped")
                 return None
-            if not lesson.read().suits(order.leads):
+            if not log.read().suits(order.target_modules):
                 return None
             child = self.template.fork(order)
         except Exception as error:
@@ -196,14 +196,14 @@ class Family:
         if self.template and identity(self.template.control.fileno()) != self.template.identity:
             self.template.control.detach()
             self.retire()
-        if identity(self.lesson.fd) != self.identity:
+        if identity(self.log.fd) != self.identity:
             self.retire()
             return False
         return True
 
     def _show(self, status: str) -> None:
-        if status != self.lesson.status:
-            self.lesson.write("status", status)
+        if status != self.log.status:
+            self.log.write("status", status)
 
     def retire(self) -> None:
         template, self.template = self.template, None
@@ -212,25 +212,25 @@ class Family:
 
     def close(self) -> None:
         self.retire()
-        os.close(self.lesson.fd)
+        os.close(self.log.fd)
 
 
 # The one that was used last is last.
-_families: list[Family] = []
+_groups: list[Group] = []
 _lock = threading.RLock()
 _is_busy = False
 
 
 @contextlib.contextmanager
-def family_for(order: Order, flags: object) -> Iterator[tuple[Family | None, bool]]:
-    """Yields the child's family if it can have one, and whether it is to be the learner."""
+def group_for(order: Order, flags: object) -> Iterator[tuple[Group | None, bool]]:
+    """Yields the child's group if it can have one, and whether it is the group's first."""
     global _is_busy
     _watch_forks()
     with _lock:
         # A signal handler may start a child in the middle of another start.
         was_busy, _is_busy = _is_busy, True
         try:
-            found: tuple[Family | None, bool] = None, False
+            found: tuple[Group | None, bool] = None, False
             with contextlib.suppress(OSError):
                 found = found if was_busy else _find(order, flags)
             yield found
@@ -238,48 +238,48 @@ def family_for(order: Order, flags: object) -> Iterator[tuple[Family | None, boo
             _is_busy = was_busy
 
 
-def _find(order: Order, flags: object) -> tuple[Family | None, bool]:
-    _families[:] = filter(Family.is_intact, _families)
+def _find(order: Order, flags: object) -> tuple[Group | None, bool]:
+    _groups[:] = filter(Group.is_intact, _groups)
     reason = None
     try:
         shared = [order.preparation.get(name) for name in (*_APPLIED, *_COMPARED)]
         key: object = marshal.loads(marshal.dumps(shared)), flags, inherited.state()
     except (inherited.Unknown, ValueError) as error:
         key = reason = str(error)
-    for family in reversed(_families):
-        if family.key == key and (family.lesson.read().suits(order.leads) or reason):
-            _families.remove(family)
-            _families.append(family)
-            return None if reason else family, False
-    _families.append(family := Family(key, order))
-    if len(_families) > _MOST_LESSONS:
-        _families.pop(0).close()
+    for group in reversed(_groups):
+        if group.key == key and (group.log.read().suits(order.target_modules) or reason):
+            _groups.remove(group)
+            _groups.append(group)
+            return None if reason else group, False
+    _groups.append(group := Group(key, order))
+    if len(_groups) > _MOST_GROUPS:
+        _groups.pop(0).close()
     if reason:
-        family.lesson.write("end", reason)
+        group.log.write("end", reason)
         return None, False
-    return family, True
+    return group, True
 
 
 def describe() -> str:
     """Whether the latest child started warm, and if not, why."""
-    return _families[-1].lesson.read().describe() if _families else "cold: no template was tried"
+    return _groups[-1].log.read().describe() if _groups else "cold: no template was tried"
 
 
 def _end_templates() -> None:
-    for family in filter(Family.is_intact, _families):
-        family.retire()
+    for group in filter(Group.is_intact, _groups):
+        group.retire()
 
 
 def _forget() -> None:
     global _lock, _is_busy
     _lock, _is_busy = threading.RLock(), False
-    while _families:
-        family = _families.pop()
-        template = family.template
+    while _groups:
+        group = _groups.pop()
+        template = group.template
         if template and identity(fd := template.control.detach()) == template.identity:
             os.close(fd)
-        if identity(family.lesson.fd) == family.identity:
-            os.close(family.lesson.fd)
+        if identity(group.log.fd) == group.identity:
+            os.close(group.log.fd)
 
 
 _watch_forks = _forks.in_children(_forget)

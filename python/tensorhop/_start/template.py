@@ -21,9 +21,9 @@ from typing import Any, NoReturn
 
 from .. import _native
 from .child import Child
-from .leaving import Leaving
-from .lesson import Lesson
-from .stock import Refused, Stock
+from .fast_exit import FastExit
+from .import_log import ImportLog
+from .preload import Preloaded, Refused
 
 # What one message can carry.
 MOST_FDS = 253
@@ -38,7 +38,7 @@ def _let_go_of_streams() -> None:
     os.close(null)
 
 
-def _keep(control: socket.socket, lesson: Lesson) -> int:
+def _keep(control: socket.socket, log: ImportLog) -> int:
     """Be the keeper. Returns only in a template, with the pipe on which that reports."""
     while True:
         reports, report = os.pipe()
@@ -56,7 +56,7 @@ def _keep(control: socket.socket, lesson: Lesson) -> int:
         os.waitpid(pid, 0)
         poller.unregister(reports)
         os.close(reports)
-        if last != _REFUSED or lesson.read().is_useless or poller.poll(0):
+        if last != _REFUSED or log.read().is_useless or poller.poll(0):
             _let_go_of_streams()
             control.shutdown(socket.SHUT_WR)
             poller.poll()
@@ -78,7 +78,7 @@ def _serve(control: socket.socket, idle_seconds: float) -> socket.socket:
         os.close(release)
 
 
-def _receive(link: socket.socket, lesson: Lesson, template: int) -> tuple[socket.socket, Any]:
+def _receive(link: socket.socket, log: ImportLog, template: int) -> tuple[socket.socket, Any]:
     """Put the parent's descriptors at their numbers, and wait to be adopted."""
     in_between = os.getppid()
     length, fds, flags, _ = socket.recv_fds(link, 8, MOST_FDS)
@@ -91,7 +91,7 @@ def _receive(link: socket.socket, lesson: Lesson, template: int) -> tuple[socket
         os.close(fd)
         return moved
 
-    link, lesson.fd = socket.socket(fileno=move(link.detach())), move(lesson.fd)
+    link, log.fd = socket.socket(fileno=move(link.detach())), move(log.fd)
     for fd, number in zip([*map(move, fds)], numbers, strict=True):
         os.dup2(fd, number)
         os.close(fd)
@@ -101,41 +101,41 @@ def _receive(link: socket.socket, lesson: Lesson, template: int) -> tuple[socket
     return link, fields
 
 
-def serve(control_fd: int, lesson_fd: int, mask: list[int], kind: type[Child]) -> Child:
+def serve(control_fd: int, log_fd: int, mask: list[int], kind: type[Child]) -> Child:
     """Become a keeper, whose signals are all blocked. This returns in each warm child."""
     try:
-        control, lesson = socket.socket(fileno=control_fd), Lesson(lesson_fd).read()
-        for fd in (control_fd, lesson_fd):
+        control, log = socket.socket(fileno=control_fd), ImportLog(log_fd).read()
+        for fd in (control_fd, log_fd):
             os.set_inheritable(fd, False)
         on_child_end = signal.getsignal(signal.SIGCHLD)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        report = _keep(control, lesson)
+        report = _keep(control, log)
         signal.signal(signal.SIGCHLD, on_child_end)
         # Ctrl-C is for the program, which may well go on.
         signal.pthread_sigmask(signal.SIG_SETMASK, [*mask, signal.SIGINT])
-        stock = Stock(lesson)
+        preloaded = Preloaded(log)
         try:
-            stock.fill()
+            preloaded.import_all()
         except Refused as refusal:
-            name = lesson.steps[stock.index].name
-            lesson.write("cut", stock.index, f"{name} cannot be imported in advance: {refusal}")
+            name = log.steps[preloaded.index].name
+            log.write("cut", preloaded.index, f"{name} cannot be imported in advance: {refusal}")
             os.write(report, _REFUSED)
             raise
-        if lesson.is_useless:
+        if log.is_useless:
             os._exit(0)
-        leaving = Leaving(stock.modules)
+        fast_exit = FastExit(preloaded.modules)
         gc.freeze()
         _let_go_of_streams()
         os.write(report, _READY)
-        control.sendall(lesson.length.to_bytes(8))
+        control.sendall(log.length.to_bytes(8))
         template = os.getpid()
-        link = _serve(control, lesson.idle_seconds)
+        link = _serve(control, log.idle_seconds)
         os.close(report)
-        link, fields = _receive(link, lesson, template)
+        link, fields = _receive(link, log, template)
     except BaseException:  # noqa: BLE001 - the parent sees the end, and really spawns
         os._exit(1)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return kind(stock, leaving, link, fields)
+    return kind(preloaded, fast_exit, link, fields)
 
 
 class Spawn(Child):
@@ -151,10 +151,10 @@ class Spawn(Child):
     def finish(self) -> int:
         # `spawn_main`, but for its look at `sys.argv`, which is the program's by now.
         status: int = spawn._main(self.pipe_fd, os.dup(self.pipe_fd))
-        self.leaving.plan(status)
+        self.fast_exit.plan(status)
         return status
 
 
-def main(control_fd: int, lesson_fd: int, mask: list[int]) -> NoReturn:
+def main(control_fd: int, log_fd: int, mask: list[int]) -> NoReturn:
     """The keeper's program, for the children of `spawn`."""
-    sys.exit(serve(control_fd, lesson_fd, mask, Spawn).run())
+    sys.exit(serve(control_fd, log_fd, mask, Spawn).run())

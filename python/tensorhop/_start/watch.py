@@ -1,8 +1,8 @@
 """Watching the program's own code between its imports.
 
-That code may define things, read files and change the `settings`. Anything else is a doubt: it
-could be noticed outside the process, and then the child could not start again; or a library could
-notice it while it is imported, and then the template's copy is not what the child would get.
+That code may define things, read files and change the `settings`. On anything else the child falls
+back to a real spawn. Another process could notice it, and then the child could not start again; or
+a library could while it is imported, and then the template's copy is not what the child would get.
 
 Effects are caught before they happen, as a call of a C function or an audit event that is not known
 to be harmless. Assignments are found afterwards, by a `Snapshot`.
@@ -186,13 +186,14 @@ class Watch:
         """The program imports a module that is not loaded. Call `really_import` to watch that."""
         raise NotImplementedError
 
-    def doubt(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
+        """No import from here on can come from a template."""
         raise NotImplementedError
 
     def begin(self) -> None:
         """The program's code is about to run."""
 
-    def prepare(self, data: dict[str, Any], leads: list[str]) -> None:
+    def prepare(self, data: dict[str, Any], target_modules: list[str]) -> None:
         spawn.prepare({key: value for key, value in data.items() if key not in MAIN_KEYS})
         self._hook = self._import_hook()
         _native.set_audit_hook(self._audit)
@@ -202,7 +203,7 @@ class Watch:
             spawn.prepare({key: data[key] for key in MAIN_KEYS if key in data})
             self.is_in_main = False
             # Unpickling would import them first, but it also has effects.
-            for name in leads:
+            for name in target_modules:
                 importlib.import_module(name)
         finally:
             self.pause()
@@ -253,7 +254,7 @@ class Watch:
                 break
             frame = frame.f_back
         where = frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-        self.doubt(f"{where} {reason}")
+        self.fall_back(f"{where} {reason}")
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         if not self.is_on:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ... import cuda
-from ..._start.lesson import NOTHING_HEAVY
+from ..._start.import_log import NOTHING_HEAVY
 from ..sizes import size
 from . import summary
 from .job import Job, Process, Record

@@ -1,4 +1,4 @@
-"""On any doubt a child is really spawned, and whatever its modules do happens just once."""
+"""A child that no template suits is really spawned, and what its modules do happens just once."""
 
 import sys
 
@@ -37,7 +37,7 @@ def test_children_that_differ_in_a_setting(script, method):
         "os.system('echo once')",
     ],
 )
-def test_an_effect_before_a_doubt_happens_once(script, effect):
+def test_an_effect_before_a_fallback_happens_once(script, effect):
     top = f"if {NUMBER} == 2:\n    {effect}\n    os.environ['DIFFERENT'] = '1'\nimport numpy"
     assert script("assert not ask(int)[0] and not ask(int)[0]", top) == "once\n"
 
@@ -119,7 +119,7 @@ def test_a_limit_on_the_size_of_files(script):
     import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     assert not ask(int)[0] and not ask(int)[0]
-    assert not sys.modules["tensorhop._start.starter"]._families[-1].template
+    assert not sys.modules["tensorhop._start.starter"]._groups[-1].template
     """
     script(main)
 

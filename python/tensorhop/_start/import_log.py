@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from . import libraries
 
-FILE_NAME = "tensorhop-lesson"
+FILE_NAME = "tensorhop-import-log"
 NOTHING_HEAVY = "they import no vetted library as they start"
 _LENGTH_BYTES = 4
 
@@ -27,16 +27,16 @@ class Step(NamedTuple):
     is_in_main: bool
 
 
-class Lesson:
+class ImportLog:
     def __init__(self, fd: int) -> None:
         self.fd, self._offset = fd, 0
         # The pid of the parent, or of the fork server, and how long its templates wait for work.
         self.owner, self.idle_seconds = 0, 0.0
         # The preparation data that all these children share, and the modules of the first's target.
         self.preparation: dict[str, Any] = {}
-        self.leads: list[str] = []
+        self.target_modules: list[str] = []
         # The first child's pid, and how long it took.
-        self.learner, self.seconds = 0, 0.0
+        self.first_pid, self.seconds = 0, 0.0
         self.steps: list[Step] = []
         # For each step: the settings after it, its modules, and the seeds. None if it failed.
         self.results: list[Any] = []
@@ -50,10 +50,10 @@ class Lesson:
         self.status = ""
 
     @classmethod
-    def create(cls, fd: int, *beginning: object) -> "Lesson":
+    def create(cls, fd: int, *beginning: object) -> "ImportLog":
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
-        (lesson := cls(fd)).write("begin", *beginning)
-        return lesson.read()
+        (log := cls(fd)).write("begin", *beginning)
+        return log.read()
 
     def write(self, *record: Any) -> bool:
         """Returns False if the record could not be written."""
@@ -63,7 +63,7 @@ class Lesson:
             return os.write(self.fd, data) == len(data)
         return False
 
-    def read(self) -> "Lesson":
+    def read(self) -> "ImportLog":
         """Catch up with the file."""
         size = os.fstat(self.fd).st_size
         data = memoryview(os.pread(self.fd, size - self._offset, self._offset))
@@ -75,9 +75,9 @@ class Lesson:
     def _take(self, record: Any) -> None:
         match record:
             case "begin", *fields:
-                self.owner, self.idle_seconds, self.preparation, self.leads = fields
-            case "learner", pid:
-                self.learner = pid
+                self.owner, self.idle_seconds, self.preparation, self.target_modules = fields
+            case "first_pid", pid:
+                self.first_pid = pid
             case "step", *fields:
                 self.steps.append(Step(*fields))
             case "result", result:
@@ -110,9 +110,9 @@ class Lesson:
     def is_useless(self) -> bool:
         return self.is_over and not self.libraries
 
-    def suits(self, leads: list[str]) -> bool:
+    def suits(self, target_modules: list[str]) -> bool:
         """Whether it may hold for a child whose class and target are in these modules."""
-        if leads == self.leads:
+        if target_modules == self.target_modules:
             return True
         in_main = all(step.is_in_main for step in self.steps[: self.length])
         return in_main and not self.is_useless
@@ -127,14 +127,14 @@ class Lesson:
         return f"warm, with {', '.join(self.libraries)}{rest}"
 
 
-def lessons_of(pid: int) -> list[Lesson]:
+def import_logs_of(pid: int) -> list[ImportLog]:
     """Those of any process, as they are now. The one that was written last is first."""
-    found: list[tuple[int, Lesson]] = []
+    found: list[tuple[int, ImportLog]] = []
     with contextlib.suppress(OSError):
         for link in (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
             with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
                 if os.readlink(link).startswith(f"/memfd:{FILE_NAME}"):
                     with open(link, "rb") as file:
-                        lesson = Lesson(file.fileno()).read()
-                        found.append((os.fstat(file.fileno()).st_mtime_ns, lesson))
-    return [lesson for _, lesson in sorted(found, key=lambda it: -it[0]) if lesson.owner == pid]
+                        log = ImportLog(file.fileno()).read()
+                        found.append((os.fstat(file.fileno()).st_mtime_ns, log))
+    return [log for _, log in sorted(found, key=lambda it: -it[0]) if log.owner == pid]

@@ -1,4 +1,4 @@
-"""A short exit: all that Python's own does, but for taking the vetted libraries apart.
+"""A fast exit: all that Python's own does, but for taking the vetted libraries apart.
 
 That would take longer than a warm child's whole start, and touch every page that it shares. Exit
 handlers and the joining of threads are Python's own. This steps in as Python turns to the modules.
@@ -104,7 +104,7 @@ def _layers_of(*streams: Any) -> set[int]:
     return layers
 
 
-class Leaving:
+class FastExit:
     """Made when the libraries have been imported. It keeps their modules alive for good."""
 
     def __init__(self, modules: dict[str, Any]) -> None:
@@ -153,7 +153,7 @@ class Leaving:
         vars(sys)["tensorhop_exit"] = _OnDrop(_exit, status, (sys.stdout, sys.stderr), self)
 
 
-def _exit(status: int, streams: Any, _kept_alive: Leaving) -> None:
+def _exit(status: int, streams: Any, _kept_alive: FastExit) -> None:
     _flush(*streams)
     _native.exit_to_mark(status & 0xFF)
 

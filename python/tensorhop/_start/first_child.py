@@ -13,15 +13,15 @@ from typing import Any
 from .. import _imports
 from .._patch.registry import PREPARATION
 from . import libraries, settings
-from .leaving import Leaving
-from .lesson import Lesson
+from .fast_exit import FastExit
+from .import_log import ImportLog
 from .watch import Snapshot, Watch, attributes_of, hide_frames
 
 # A real child has these too, whatever the program's folder holds.
 _BEFORE_OURS = [*itertools.takewhile(lambda name: name != "tensorhop", sys.modules)]
 
 
-def _start_up_doubt() -> str | None:
+def _start_up_problem() -> str | None:
     """A template starts only once, so nothing may count on running as each interpreter starts."""
     if sys.gettrace() or sys.getprofile() or threading.active_count() > 1:
         return "a tracer, a profiler or a thread starts with each interpreter"
@@ -36,21 +36,23 @@ def _start_up_doubt() -> str | None:
     return None
 
 
-class _Learner(Watch):
-    def __init__(self, lesson: Lesson) -> None:
+class _FirstChild(Watch):
+    def __init__(self, log: ImportLog) -> None:
         super().__init__()
-        self.lesson, self.began = lesson, time.monotonic()
-        self.leaving: Leaving | None = None
-        self._identity = os.fstat(lesson.fd)
+        self.log, self.began = log, time.monotonic()
+        self.fast_exit: FastExit | None = None
+        self._identity = os.fstat(log.fd)
 
     def begin(self) -> None:
         # All that a template has too.
         self.known = dict(sys.modules)
         self._remember()
         if own := _imports.uncover_own_modules(sys.modules.keys() - _BEFORE_OURS):
-            self.doubt(f"the program has a module named {min(own)}, as the standard library has")
-        if reason := _start_up_doubt():
-            self.doubt(reason)
+            self.fall_back(
+                f"the program has a module named {min(own)}, as the standard library has"
+            )
+        if reason := _start_up_problem():
+            self.fall_back(reason)
 
     def _remember(self) -> None:
         self.snapshot, self.state = Snapshot(*attributes_of(self.known)), libraries.state()
@@ -61,26 +63,26 @@ class _Learner(Watch):
                 return f"sys.modules[{name!r}]"
         return self.snapshot.change() or ("a seed" if libraries.state() != self.state else None)
 
-    def doubt(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         if not self.is_over:
             self.is_over = True
-            self.lesson.write("seconds", time.monotonic() - self.began)
-            self.lesson.write("end", reason)
-            os.close(self.lesson.fd)
+            self.log.write("seconds", time.monotonic() - self.began)
+            self.log.write("end", reason)
+            os.close(self.log.fd)
             self.known.clear()
 
     def _note(self, *record: object) -> None:
-        if not self.is_over and not self.lesson.write(*record):
-            self.doubt("the settings cannot be written down")
+        if not self.is_over and not self.log.write(*record):
+            self.fall_back("the settings cannot be written down")
 
     @hide_frames
     def reach(self, name: str, really_import: Callable[[], Any]) -> Any:
         if not libraries.is_vetted(name):
             return really_import()
         if change := self._change():
-            self.doubt(f"the program changes {change} before it imports {name}")
+            self.fall_back(f"the program changes {change} before it imports {name}")
         if is_shadowed(name):
-            self.doubt(f"{name} is not an installed package")
+            self.fall_back(f"{name} is not an installed package")
         before = dict(sys.modules)
         foreign = sorted(before.keys() - self.known.keys())
         self._note("step", name, settings.current(), foreign, self.is_in_main)
@@ -89,30 +91,30 @@ class _Learner(Watch):
                 module = self.import_unwatched(name)
         except BaseException as error:
             if not isinstance(error, ModuleNotFoundError) or loaded_since(before):
-                self.doubt(f"importing {name} fails")
+                self.fall_back(f"importing {name} fails")
             self._note("result", None)
             raise
         loaded = sorted(loaded_since(before))
         self._note("result", (settings.current(), loaded, libraries.seeds()) if loaded else None)
         if threading.active_count() > 1 or sys.getprofile() or before.keys() - sys.modules.keys():
-            self.doubt(f"importing {name} starts a thread or a profiler, or removes a module")
+            self.fall_back(f"importing {name} starts a thread or a profiler, or removes a module")
         if not self.is_over:
             self.known.update({each: sys.modules[each] for each in loaded})
             self._remember()
             # Whatever it registers from here on is run at exit, as in a warm child.
-            if self.leaving:
-                self.leaving.modules = {}
-            self.leaving = Leaving(dict(self.known))
+            if self.fast_exit:
+                self.fast_exit.modules = {}
+            self.fast_exit = FastExit(dict(self.known))
         return module
 
     def has_warm_siblings(self) -> bool:
         """Whether a template has found all of this child's imports sound."""
         with contextlib.suppress(OSError):
-            path = f"/proc/{self.lesson.owner}/fd/{self.lesson.fd}"
+            path = f"/proc/{self.log.owner}/fd/{self.log.fd}"
             if os.path.samestat(os.stat(path), self._identity):
                 with open(path, "rb") as file:
-                    lesson = Lesson(file.fileno()).read()
-                return lesson.status == "warm" and lesson.limit is None
+                    log = ImportLog(file.fileno()).read()
+                return log.status == "warm" and log.limit is None
         return False
 
 
@@ -137,28 +139,28 @@ def is_shadowed(name: str) -> bool:
     return bool(file and not libraries.is_installed(file))
 
 
-def learn(fd: int, is_spawned: bool = True) -> None:
+def log_imports(fd: int, is_spawned: bool = True) -> None:
     """Call this before the standard code prepares the child."""
     os.set_inheritable(fd, False)
-    learner = _Learner(Lesson(fd).read())
+    child = _FirstChild(ImportLog(fd).read())
     standard, standard_main = spawn.prepare, spawn._main
 
     def prepare(data: dict[str, Any]) -> None:
         PREPARATION.apply({"prepare": standard})
         try:
-            learner.prepare(data, learner.lesson.leads)
+            child.prepare(data, child.log.target_modules)
         finally:
             with contextlib.suppress(OSError):
-                learner.doubt("")
+                child.fall_back("")
 
     def main(*args: Any) -> int:
         PREPARATION.apply({"_main": standard_main})
         status: int = standard_main(*args)
-        # A loader waits for its slowest worker, so this one leaves as the others do.
-        if learner.leaving and learner.has_warm_siblings():
-            learner.leaving.plan(status)
-        elif learner.leaving:
-            learner.leaving.modules = {}
+        # A loader waits for its slowest worker, so this one exits as the others do.
+        if child.fast_exit and child.has_warm_siblings():
+            child.fast_exit.plan(status)
+        elif child.fast_exit:
+            child.fast_exit.modules = {}
         return status
 
     PREPARATION.apply({"prepare": prepare, **({"_main": main} if is_spawned else {})})

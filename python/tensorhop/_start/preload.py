@@ -1,4 +1,4 @@
-"""A template's imports: following the lesson, checking each step, and hiding the modules."""
+"""A template's imports: following the import log, checking each step, and hiding the modules."""
 
 import contextlib
 import functools
@@ -18,8 +18,8 @@ from .. import _imports, _native, _proc
 from .._waiting import attempts
 from . import libraries, settings
 from .draws import Draws
-from .learner import is_shadowed, loaded_since
-from .lesson import Lesson, Step
+from .first_child import is_shadowed, loaded_since
+from .import_log import ImportLog, Step
 from .watch import attributes_of
 
 _POLL_SECONDS = 0.002
@@ -86,25 +86,25 @@ def listing(folder: str, names: frozenset[str]) -> object:
         return None
 
 
-class Stock:
-    def __init__(self, lesson: Lesson) -> None:
-        self.lesson, self.draws = lesson, Draws()
+class Preloaded:
+    def __init__(self, log: ImportLog) -> None:
+        self.log, self.draws = log, Draws()
         self.steps: list[Taken] = []
         # What the imports printed, which each child prints in its turn.
         self.output: list[tuple[int, bytes]] = []
         self.ours: dict[str, Any] = {}
         self.index = 0
 
-    def fill(self) -> None:
+    def import_all(self) -> None:
         """Take every step, or raise `Refused` for the one at `index`."""
-        spawn.prepare(self.lesson.preparation)
+        spawn.prepare(self.log.preparation)
         process.current_process()._inheriting = True  # type: ignore[attr-defined]
         self._first_modules = set(sys.modules)
         self._fds, first = _descriptors(), settings.current()
         filters = list(warnings.filters)
         with libraries.without_collections(), self.draws.noticed(), self._output_kept():
             while self._wait_for("steps"):
-                self._take(self.lesson.steps[self.index])
+                self._take(self.log.steps[self.index])
                 self.index += 1
             self._import_ours()
         # The program's code can reach no others before it has them all.
@@ -121,12 +121,12 @@ class Stock:
         settings.apply(first, filters)
 
     def _wait_for(self, records: str) -> bool:
-        """Whether the lesson has the step at `index`, or its result."""
-        while self.index >= len(getattr(self.lesson.read(), records)) and not self.lesson.is_over:
+        """Whether the log has the step at `index`, or its result."""
+        while self.index >= len(getattr(self.log.read(), records)) and not self.log.is_over:
             time.sleep(_POLL_SECONDS)
-            if self.lesson.learner and _proc.stat(self.lesson.learner)[0] in b"ZX":
-                self.lesson.write("end", "the first child ended while it imported")
-        return self.index < self.lesson.length
+            if self.log.first_pid and _proc.stat(self.log.first_pid)[0] in b"ZX":
+                self.log.write("end", "the first child ended while it imported")
+        return self.index < self.log.length
 
     def _take(self, step: Step) -> None:
         before, spy = dict(sys.modules), _Spy()
@@ -147,7 +147,7 @@ class Stock:
             raise Refused(problem)
         if not self._wait_for("results"):
             raise Refused("the first child did not finish it")
-        result = self.lesson.results[self.index]
+        result = self.log.results[self.index]
         if (result and result[:2]) != ((after, sorted(modules)) if modules else None):
             odd = sorted(modules.keys() ^ set(result[1] if result else ()))
             raise Refused(
@@ -168,7 +168,7 @@ class Stock:
     def _import_ours(self) -> None:
         before = set(sys.modules)
         # The drop-in adapts to PyTorch, which a child may yet import for itself.
-        is_too_early = self.lesson.reason and "torch" not in before
+        is_too_early = self.log.reason and "torch" not in before
         for name, needed in () if is_too_early else _OURS.items():
             if needed in before:
                 with contextlib.suppress(Exception):
