@@ -29,6 +29,7 @@ _ATOMS = (str, bytes, range, type(None), numbers.Number, enum.Enum, re.Pattern)
 _WRAPPERS = {
     property: ("fget", "fset", "fdel"),
     functools.cached_property: ("func",),
+    functools.singledispatchmethod: ("dispatcher",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     types.MethodType: ("__func__", "__self__"),
@@ -85,6 +86,19 @@ def _is_trusted(module: object) -> bool:
     return str(module).partition(".")[0] in _TRUSTED
 
 
+def _has_own_methods(cls: type) -> bool:
+    """Whether any is Python that is not trusted, and so may change the instance."""
+    bases = (it for it in cls.__mro__ if not _is_trusted(it.__module__))
+    return any(type(it) is types.FunctionType for base in bases for it in vars(base).values())
+
+
+def _is_method(member: object) -> bool:
+    cls = type(member)
+    if cls in (types.FunctionType, functools.partialmethod, *_WRAPPERS):
+        return True
+    return hasattr(cls, "__get__") and _has_own_methods(cls)
+
+
 class _Mutable(Exception):
     pass
 
@@ -124,7 +138,7 @@ class _Reach:
             return list(obj)
         if cls in _WRAPPERS:
             return [getattr(obj, name) for name in _WRAPPERS[cls]]
-        if cls is functools.partial:
+        if cls in (functools.partial, functools.partialmethod):
             return [obj.func, *obj.args, *obj.keywords.values()]
         if isinstance(obj, types.ModuleType):
             # A lazy one does not show what it has.
@@ -148,8 +162,7 @@ class _Reach:
         self.holders += bases
         # A library may call any method. The function that gives the annotations is none.
         named = (pair for base in bases for pair in vars(base).items())
-        members = (it for name, it in named if not name.startswith("__annotate"))
-        return [it for it in members if type(it) is types.FunctionType or type(it) in _WRAPPERS]
+        return [it for name, it in named if not name.startswith("__annotate") and _is_method(it)]
 
     def _parts_of_function(self, function: Any) -> list[Any]:
         uses, namespace = _uses(function.__code__), function.__globals__
@@ -168,7 +181,7 @@ class _Reach:
 
     def _parts_of_other(self, obj: Any) -> list[Any]:
         """A library's function, a field of a class, a constant such as a dtype, or data."""
-        if not (
+        if _has_own_methods(type(obj)) or not (
             inspect.isroutine(obj)
             or inspect.isdatadescriptor(obj)
             or by_value.is_found_by_name(obj)

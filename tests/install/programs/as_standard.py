@@ -56,6 +56,29 @@ class _Widget:
         type(self).made += 1
 
 
+class _Counted:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+        self.calls = 0
+
+    def __get__(self, instance, owner):
+        return functools.partial(self, instance)
+
+    def __call__(self, *args):
+        self.calls += 1
+
+
+@_Counted
+def _counted(*args):
+    pass
+
+
+def _classes_with_descriptors():
+    for wrap in (functools.singledispatchmethod, functools.partialmethod, _Counted):
+        yield type("Method", (), {"note": wrap(_record), "__init__": lambda self, x: self.note(x)})
+        yield type("Constructor", (), {"__init__": wrap(_record)})
+
+
 class _Log:
     @classmethod
     def note(cls, x):
@@ -72,6 +95,8 @@ def _tasks_that_call_named_code():
     yield from (lambda x: _Widget(x), lambda x: _Log.note(x), lambda x: _count_in_tools(x))
     yield from (lambda x: TOOLS.seen.append(x), lambda x: random.random())
     yield from (functools.partial(_record, lambda: None), lambda x: _record_by_type(x))
+    for named in (_counted, *_classes_with_descriptors()):
+        yield lambda x, named=named: named(x) and None
 
 
 def _tasks():
