@@ -103,6 +103,7 @@ class Snapshot:
     def __init__(self, names: list[str], dicts: list[dict[str, Any]]) -> None:
         self._names, self._dicts = names, dicts
         self._digests, self._rest = _native.digests(dicts), self._other_state()
+        self._places_by_name: dict[str, list[int]] = {}
 
     @staticmethod
     def _other_state() -> dict[str, object]:
@@ -113,7 +114,10 @@ class Snapshot:
         }
 
     def _places(self, name: str) -> list[int]:
-        return [at for at, each in enumerate(self._names) if each == name]
+        """They are kept, since a loop may ask a module for a lazy attribute again and again."""
+        if name not in self._places_by_name:
+            self._places_by_name[name] = [at for at, it in enumerate(self._names) if it == name]
+        return self._places_by_name[name]
 
     def is_intact(self, name: str) -> bool:
         places = self._places(name)
