@@ -73,7 +73,9 @@ def test_what_python_can_run_stays_python_s():
     script("true", WHOSE_LOCK, mode=0o644)
     script("tool", f"#!/no/such/python\n{WHOSE_LOCK}")
     script("odd.py", f"#!/bin/sh\n{WHOSE_LOCK}")
-    for name in ("true", "./tool", "./odd.py"):
+    script("uv-tool", f"#!/usr/bin/env -S uv run --script\n{WHOSE_LOCK}", mode=0o644)
+    script("pip-tool", f"#!/bin/sh\n'''exec' /no/python $0\n' '''\n{WHOSE_LOCK}")
+    for name in ("true", "./tool", "./odd.py", "uv-tool", "./pip-tool"):
         assert tensorhop("run", name).stdout == "tensorhop\n"
 
 

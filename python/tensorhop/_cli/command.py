@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 _SHELL_SUFFIXES = (".sh", ".bash")
+_LARGEST_SCRIPT = 16 << 20
 # As a shell has them.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
@@ -92,13 +93,27 @@ def _head(path: str) -> bytes:
         return b""
 
 
+def _imports_a_module(path: str) -> bool:
+    """Whether it is Python with an `import`. Some shell scripts are valid Python, but none such."""
+    import ast
+    import warnings
+
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.read(_LARGEST_SCRIPT))
+    except (OSError, SyntaxError, ValueError, MemoryError, RecursionError):
+        return False
+    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(tree))
+
+
 def _is_another_language(path: str) -> bool:
     """Whether it is a file that Python cannot be meant to run."""
     if path.endswith(_PYTHON_SUFFIXES) or not os.path.isfile(path):
         return False
     head = _head(path)
     if head.startswith(b"#!"):
-        return b"python" not in head
+        # Python may also be started by `uv run`, or by the shell lines that pip writes.
+        return b"python" not in head and not _imports_a_module(path)
     return head.startswith(b"\x7fELF") or path.endswith(_SHELL_SUFFIXES)
 
 
