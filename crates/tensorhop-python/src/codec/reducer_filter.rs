@@ -129,6 +129,7 @@ impl ReducerFilter {
         pickler: &Bound<'py, PyAny>,
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        crate::runtime::daemons::guard_thread();
         let (py, class) = (object.py(), object.get_type());
         let level: InspectLevel = pickler.getattr(intern!(py, "inspect_level"))?.extract()?;
         let inlines_arrays = || {

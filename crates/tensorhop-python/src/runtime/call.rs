@@ -12,8 +12,8 @@ use tensorhop::Error;
 use tensorhop::raw::{self, Deadline, MemoryWait, Runtime};
 
 use super::cached::Cached;
-use super::deferred;
 use super::meter::Side;
+use super::{daemons, deferred};
 
 static PACKAGE: Cached<Package> = Cached::new();
 
@@ -100,6 +100,7 @@ impl Runtime for Call<'_> {
 
 impl<'py> Call<'py> {
     pub fn new(py: Python<'py>) -> Self {
+        daemons::guard_thread();
         Self {
             py,
             timeout: None,

@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod cached;
 pub mod call;
+pub mod daemons;
 pub mod deferred;
 pub mod logging;
 pub mod meter;

@@ -19,6 +19,7 @@ use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::codec::pieces::{HeapPickle, Pieces};
 use crate::codec::{decode, sending};
 use crate::runtime::call::Call;
+use crate::runtime::daemons;
 
 /// A message goes through the pipe after all if the heap holds it up for this long.
 const LONGEST_DELAY: Duration = Duration::from_millis(50);
@@ -70,6 +71,7 @@ fn begin_handoff<'py>(
 /// length has been read then.
 #[pyfunction]
 pub fn read_message(py: Python<'_>, fd: u32, limit: Option<f64>) -> PyResult<Bound<'_, PyAny>> {
+    daemons::guard_thread();
     let end = End::new(py, fd, Operation::Recv);
     let len = end.length()?;
     if limit.is_some_and(|limit| len as f64 > limit) {
@@ -90,6 +92,7 @@ pub fn read_message(py: Python<'_>, fd: u32, limit: Option<f64>) -> PyResult<Bou
 /// Sends an object if it is [small](small::dumps), and says whether it was.
 #[pyfunction]
 pub fn write_small(fd: u32, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    daemons::guard_thread();
     let Some(pickle) = small::dumps(object)? else { return Ok(false) };
     End::new(object.py(), fd, Operation::Send).write(Some(pickle.len()), [&*pickle]).and(Ok(true))
 }

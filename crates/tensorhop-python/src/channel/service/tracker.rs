@@ -213,6 +213,7 @@ impl Tracker {
         wait: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        crate::runtime::daemons::guard_thread();
         let began = self.receipts.map(|side| (side, side.begin_long_wait()));
         let outcome = wait.call1(args);
         began.inspect(|&(side, began)| side.end_long_wait(began, side));
