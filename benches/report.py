@@ -48,14 +48,19 @@ def tasks():
         return best(lambda: pool.apply(abs, (1,)), 200)
 
 
-def batches():
+def batches(workers=1):
     """A loader's batch of 8 numbers"""
     from torch.utils.data import DataLoader
 
-    return best(iter(DataLoader(range(1 << 20), 8, num_workers=1)).__next__, 50)
+    return best(iter(DataLoader(range(1 << 20), 8, num_workers=workers)).__next__, 50)
 
 
-JOBS = {job.__name__: job for job in (numbers, arrays, round_trips, tasks, batches)}
+def own_batches():
+    """The same with no worker"""
+    return batches(0)
+
+
+JOBS = {job.__name__: job for job in (numbers, arrays, round_trips, tasks, batches, own_batches)}
 
 
 def seconds(name, *option):

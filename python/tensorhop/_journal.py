@@ -9,7 +9,7 @@ counting. Under `--report` every Python loads this as it starts, so it imports n
 
 import marshal
 import os
-import time
+from time import CLOCK_MONOTONIC, clock_gettime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +26,13 @@ _MARSHAL_VERSION = 2
 
 is_on = False
 _path = _name = ""
+# It counts in memory that is mapped already, which still works after `setuid` or `chroot`.
+on_loss: "Callable[[], object]" = int
+
+
+def now() -> float:
+    """`time.monotonic`, which a job's tests may have replaced."""
+    return clock_gettime(CLOCK_MONOTONIC)
 
 
 def join() -> None:
@@ -56,27 +63,36 @@ def note(
     """Append a record if that can be done. `use` gets the file, and where the `zeroes` are."""
     if not is_on:
         return False
-    fields |= {"event": event, "pid": os.getpid(), "time": time.monotonic()}
+    try:
+        if _append(fields | {"event": event, "pid": os.getpid(), "time": now()}, zeroes, use):
+            return True
+    except TimeoutError:
+        raise  # It is a signal handler's, and so the program's.
+    except (OSError, ValueError):
+        pass
+    on_loss()
+    return False
+
+
+def _append(
+    fields: "dict[str, object]", zeroes: int, use: "Callable[[int, int], object] | None"
+) -> bool:
     data = marshal.dumps(fields, _MARSHAL_VERSION)
     start = _padded(_LENGTHS + len(data))
     size = _padded(start + zeroes)
     record = (size.to_bytes(4) + start.to_bytes(4) + data).ljust(size, b"\0")
-    try:
-        # Once the command has gone, its pid may be another program's.
-        if os.readlink(_path) != _name:
-            return False
-        fd = os.open(_path, os.O_RDWR | os.O_APPEND)
-        try:
-            if os.lseek(fd, 0, os.SEEK_END) > MOST_BYTES:
-                return False
-            is_whole = os.write(fd, record) == size
-            if use and is_whole:
-                use(fd, os.lseek(fd, 0, os.SEEK_CUR) - size + start)
-            return is_whole
-        finally:
-            os.close(fd)
-    except OSError:
+    # Once the command has gone, its pid may be another program's.
+    if os.readlink(_path) != _name:
         return False
+    fd = os.open(_path, os.O_RDWR | os.O_APPEND)
+    try:
+        if os.lseek(fd, 0, os.SEEK_END) > MOST_BYTES or os.write(fd, record) != size:
+            return False
+        if use:
+            use(fd, os.lseek(fd, 0, os.SEEK_CUR) - size + start)
+        return True
+    finally:
+        os.close(fd)
 
 
 def read(fd: int, offset: int) -> "Iterator[tuple[dict[str, Any], int, int]]":

@@ -29,6 +29,10 @@ CASES = {
         ("plain.py", "parent_kills"),
         "memory runs out",
     ),
+    "killed_worker-pool": (
+        *(("plain.py", "pool_worker_ends", repr(name)) for name in ("SIGSEGV", "SIGHUP")),
+        "PYTHONFAULTHANDLER",
+    ),
 }
 
 

@@ -121,6 +121,14 @@ def test_every_rank_s_loader_is_covered(programs, finish, tmp_path):
     assert shares["1"] > 2 * shares["0"]
 
 
+def test_a_loader_s_batches_are_timed_apart_from_each_epoch_s_first(report):
+    found = report("training.py", 0, 0.02, 0)
+    (loader,), epochs = found["channels"], int(found["output"].split()[1])
+    assert (loader["messages"], loader["epochs"]) == (10 * epochs, epochs)
+    first = waits(loader)["the loop", "epochs to start and end"]
+    assert 0.04 * epochs < first < waits(loader)["the loop", "batches"] > 0.36 * epochs
+
+
 def test_nothing_of_it_is_loaded_without_the_option(programs):
     source = """
         import multiprocessing, sys

@@ -42,6 +42,7 @@ mod _native {
         },
         codec::usual::{forget_usual_entries, pickles_as_usual},
         runtime::audit::set_audit_hook,
+        runtime::batches::{forget_epochs, time_epoch, timed_next},
         runtime::call::install,
         runtime::logging::reports,
         runtime::meter::{Meter, start_metering},

@@ -380,6 +380,16 @@ TIMED_WORKERS = Patch(
     why=f"{_REPORT}each child's start and end are timed.",
     replaces=[f"BaseProcess.{name}(...)" for name in ("start", "join", "kill", "_bootstrap")],
 )
+FORKS_ENDS, FORK_SERVERS_ENDS = (
+    Patch(
+        f"ends under {method}",
+        f"multiprocessing.popen_{method}",
+        where="_report/workers.py",
+        why=f"{_REPORT}a child's exit status is noted, even if nobody joins it.",
+        replaces=["Popen.poll(...)"],
+    )
+    for method in ("fork", "forkserver")
+)
 TIMED_LOADERS = Patch(
     "timed loaders",
     "torch.utils.data.dataloader",
@@ -389,7 +399,6 @@ TIMED_LOADERS = Patch(
         *("DataLoader.__init__(...)", "DataLoader.__iter__(...)"),
         "_BaseDataLoaderIter.__next__(...)",
     ],
-    reads=["_BaseDataLoaderIter.__init__(._num_yielded)"],
 )
 TIMED_FUTURES, TIMED_JOIN, TIMED_SHUTDOWN = (
     Patch(

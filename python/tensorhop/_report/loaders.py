@@ -13,8 +13,9 @@ from .._patch.registry import TIMED_LOADERS
 from . import channels, places
 
 _PLACE = "_tensorhop_place"
-# By the id of the iterator. An attribute would go along in a fork.
-_meters: dict[int, _native.Meter] = {}
+_NEXT = "_BaseDataLoaderIter.__next__"
+# The ids of the iterators that are timed. An attribute would go along in a fork.
+_timed: set[int] = set()
 # By the id of its dataset.
 _latest: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -43,42 +44,28 @@ def _timing_the_start(standard: Any) -> Any:
             iterator = standard(self)
         finally:
             places.loading.place = outer
-            meter.end(began, True, 1)
+            meter.end(began)
+            meter.count()
         # A subclass may have a generator instead.
-        if hasattr(iterator, "_num_yielded"):
-            if id(iterator) not in _meters:
-                weakref.finalize(iterator, _meters.pop, id(iterator), None).atexit = False
-            _meters[id(iterator)] = meter
+        if isinstance(iterator, TIMED_LOADERS.original("_BaseDataLoaderIter")):
+            if id(iterator) not in _timed:
+                _timed.add(id(iterator))
+                weakref.finalize(iterator, _forget, id(iterator)).atexit = False
+            _native.time_epoch(id(iterator), meter)
         return iterator
 
     return __iter__
 
 
-def _timing_each_batch(standard: Any) -> Any:
-    def __next__(self: Any) -> Any:
-        if (meter := _meters.get(id(self))) is None:
-            return standard(self)
-        is_between_epochs, began = not self._num_yielded, meter.begin()
-        try:
-            batch = standard(self)
-        except BaseException as error:
-            meter.end(began, is_between_epochs or isinstance(error, StopIteration), 0)
-            raise
-        if is_between_epochs:
-            meter.end(began, True, 0)
-            began = meter.begin()
-        meter.end(began, False, 1)
-        return batch
-
-    return __next__
+def _forget(iterator: int) -> None:
+    _timed.discard(iterator)
+    _native.time_epoch(iterator, None)
 
 
-def watch(_module: object) -> None:
-    os.register_at_fork(after_in_child=_meters.clear)
-    TIMED_LOADERS.wrap(
-        {
-            "DataLoader.__init__": _noting_its_line,
-            "DataLoader.__iter__": _timing_the_start,
-            "_BaseDataLoaderIter.__next__": _timing_each_batch,
-        }
-    )
+def watch(module: Any) -> None:
+    if TIMED_LOADERS.wrap(
+        {"DataLoader.__init__": _noting_its_line, "DataLoader.__iter__": _timing_the_start}
+    ):
+        timed = _native.timed_next(module._BaseDataLoaderIter, TIMED_LOADERS.original(_NEXT))
+        TIMED_LOADERS.apply({_NEXT: timed})
+        os.register_at_fork(after_in_child=_native.forget_epochs)

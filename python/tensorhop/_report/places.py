@@ -1,10 +1,11 @@
 """Where in the program something happens, and in which of its processes."""
 
+import functools
 import os
 import sys
 import threading
 from multiprocessing import current_process, parent_process
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from .._start.libraries import is_installed
@@ -47,9 +48,13 @@ def here() -> tuple[Place, bool]:
 
 def name_of(process: Any) -> str:
     """Its target's or its class's, since "Process-3" says little."""
-    target = getattr(process, "_target", None)
-    name = getattr(getattr(target, "func", target), "__name__", type(process).__name__)
-    return str(name)
+    target: Any = vars(process).get("_target")
+    # Only by its type: the program's own `__getattr__` must not run.
+    while type(target) in (functools.partial, MethodType):
+        target = target.func if type(target) is functools.partial else target.__func__
+    if issubclass(type(target), (FunctionType, BuiltinFunctionType, type)):
+        return str(target.__name__)
+    return type(process if target is None else target).__name__
 
 
 def who() -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import atexit
 
-from .. import _imports, _journal
+from .. import _imports, _journal, _native
 from .._patch.registry import TIMED_LOADERS
 from . import asides, callers, channels, loaders, workers
 
@@ -12,7 +12,12 @@ def _note_exit() -> None:
     _journal.note("exit")
 
 
+def _count_losses(fd: int, offset: int) -> None:
+    _journal.on_loss = _native.Meter(fd, offset).count
+
+
 def start() -> None:
+    _journal.note("losses", _native.Meter.BYTES, _count_losses)
     channels.start()
     workers.watch()
     callers.watch()

@@ -3,15 +3,15 @@
 import mmap
 import os
 import sys
-import time
 import traceback
 from typing import Any
 
 from .. import _imports, _journal, _proc
-from .._patch.registry import TIMED_WORKERS
+from .._patch.registry import FORK_SERVERS_ENDS, FORKS_ENDS, TIMED_WORKERS
 from .._start.import_log import NOTHING_HEAVY, import_logs_of
 from .._start.libraries import HEAVY
 from . import asides, channels, places
+from .patching import wrap_when_imported
 
 _FORK, _FORK_SERVER = "multiprocessing.popen_fork", "multiprocessing.forkserver"
 _TEMPLATE = "tensorhop._start.child"
@@ -19,7 +19,7 @@ _libraries_at_fork: list[str] = []
 
 
 def _timing_start(standard: Any, self: Any) -> None:
-    began = time.monotonic()
+    began = _journal.now()
     standard(self)
     loader, popen = places.loading.place, self._popen
     site = channels.site("loader" if loader else "process", loader or places.here()[0])
@@ -30,10 +30,17 @@ def _timing_start(standard: Any, self: Any) -> None:
 
 
 def _timing_join(standard: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    began, popen = time.monotonic(), self._popen
+    began, popen = _journal.now(), self._popen
     standard(self, *args, **kwargs)
     if (status := getattr(popen, "returncode", None)) is not None:
         _journal.note("join", child=popen.pid, began=began, status=status)
+
+
+def _noting_the_end(standard: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    was_running, status = self.returncode is None, standard(self, *args, **kwargs)
+    if was_running and status is not None:
+        _journal.note("end", child=self.pid, status=status)
+    return status
 
 
 def _noting_kill(standard: Any, self: Any) -> None:
@@ -93,6 +100,8 @@ def _why_cold() -> str:
 
 def watch() -> None:
     os.register_at_fork(after_in_child=_note_fork)
+    for patch in (FORKS_ENDS, FORK_SERVERS_ENDS):
+        wrap_when_imported(patch, _noting_the_end)
     TIMED_WORKERS.surround(
         {
             "BaseProcess.start": _timing_start,

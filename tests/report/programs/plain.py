@@ -2,16 +2,19 @@
 
 import ast
 import asyncio
+import contextlib
 import ctypes
 import hashlib
 import multiprocessing as mp
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from unittest import mock
 
 FORK, SPAWN = mp.get_context("fork"), mp.get_context("spawn")
 TASKS = [bytes(100_000)] * 16
@@ -133,6 +136,33 @@ def send_and_end(queue, ending):
 
 def worker_ends(ending):
     run_all(send_and_end, FORK.Queue(), ending)
+
+
+def pool_worker_ends(name):
+    with FORK.Pool(1) as pool, contextlib.suppress(RuntimeError):
+        pool.apply(signal.raise_signal, (getattr(signal, name),))
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+    def __call__(self):
+        print("ran")
+
+
+def odd_children():
+    run_all(Settings(a=1))
+    with mock.patch("time.monotonic"):
+        run_all(Settings(a=1))
+
+
+def loses_its_way():
+    """As after `setuid` or `chroot`, the journal can no longer be opened."""
+    run_all(int)
+    queue, limits = FORK.Queue(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    queue.put(1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def parent_kills():

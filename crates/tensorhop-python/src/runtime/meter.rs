@@ -81,6 +81,10 @@ impl Side {
         self.waiting_since.store(0, Relaxed);
     }
 
+    pub fn count(&self, messages: u64) {
+        add(&self.messages, messages);
+    }
+
     #[inline]
     pub fn begin_message(&'static self) -> Stopwatch {
         let to_skip = self.to_skip.load(Relaxed);
@@ -212,10 +216,13 @@ impl Meter {
         self.receiving().begin_long_wait()
     }
 
-    /// Adds that wait, and a number of messages, to one side.
-    fn end(&self, began: u64, is_sending: bool, messages: u64) {
-        let side = if is_sending { self.sending() } else { self.receiving() };
-        self.receiving().end_long_wait(began, side);
-        add(&side.messages, messages);
+    /// Adds that wait to the sending side.
+    fn end(&self, began: u64) {
+        self.receiving().end_long_wait(began, self.sending());
+    }
+
+    /// Adds a message to the sending side.
+    fn count(&self) {
+        self.sending().count(1);
     }
 }

@@ -1,6 +1,7 @@
 //! Living beside the interpreter: the GIL, signals, errors, cached objects and logging.
 
 pub mod audit;
+pub mod batches;
 pub mod cached;
 pub mod call;
 pub mod daemons;

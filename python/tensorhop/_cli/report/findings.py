@@ -21,8 +21,15 @@ _NOTABLE, _LARGE = 0.1, 0.25
 _LEAST_LOOKS = 5
 # Below this, most of a message's cost is that of being a message.
 _SMALL_MESSAGE_SECONDS = 50e-6
-# What a program ends its own children with.
-_DELIBERATE = (signal.SIGTERM, signal.SIGINT)
+# Any other signal is somebody's way to end a worker.
+_FATAL = (
+    signal.SIGKILL,
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGABRT,
+    signal.SIGFPE,
+    signal.SIGILL,
+)
 
 
 class Finding(NamedTuple):
@@ -59,13 +66,13 @@ def _at_once(workers: list[Process]) -> int:
 
 def _killed(site: Record, workers: list[Process]) -> Iterator[Finding]:
     statuses = (-(it.status or 0) for it in workers if not it.was_killed_by_parent)
-    signals = Counter(number for number in statuses if number > 0 and number not in _DELIBERATE)
+    signals = Counter(number for number in statuses if number in _FATAL)
     for number, count in signals.most_common(1):
         yield Finding(
             2,
             "killed_worker",
             f"{signal_name(number)} ended {count} of the workers of {title(site)}.",
-            "The kernel sends that when memory runs out: see `dmesg`, and use fewer workers."
+            "Unless the program sent it, see `dmesg`: the kernel does when memory runs out."
             if number == signal.SIGKILL
             else "Run with PYTHONFAULTHANDLER=1 to see where.",
         )

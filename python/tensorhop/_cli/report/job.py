@@ -96,6 +96,8 @@ class Job:
     strangers: set[str] = field(default_factory=set)
     # Each with where its counters lie.
     _meters: list[tuple[Process, Record, int]] = field(default_factory=list)
+    # Where processes count the records that they could not write.
+    _losses: list[int] = field(default_factory=list)
     _offset: int = 0
 
     @property
@@ -119,14 +121,18 @@ class Job:
             self.catch_up()
             if self._offset >= size:
                 break
-        self.is_complete = size <= min(self._offset, _journal.MOST_BYTES)
+        has_lost = any(self._counters(offset)[0] for offset in self._losses)
+        self.is_complete &= size <= min(self._offset, _journal.MOST_BYTES) and not has_lost
         for process in list(self.living):
             self.note_end(process, self.ended)
         self._explain_repeated_firsts()
         for process, record, offset in self._meters:
-            words = _METER.unpack(os.pread(self.journal, _METER.size, offset))
+            words = self._counters(offset)
             sent, received = (_side(process, *words[at : at + 5]) for at in (0, 5))
             self.uses.append(Use(process, record["site"], record["role"], sent, received, record))
+
+    def _counters(self, offset: int) -> tuple[int, ...]:
+        return _METER.unpack(os.pread(self.journal, _METER.size, offset))
 
     def _explain_repeated_firsts(self) -> None:
         """A child knows only that it is the first of its kind. One line should have one kind."""
@@ -161,6 +167,8 @@ class Job:
                 self.asides.append(record)
             case "meter":
                 self._meters.append((process, record, counters))
+            case "losses":
+                self._losses.append(counters)
             case "ready":
                 process.ready, process.how, process.why = when, record["how"], record.get("why", "")
                 process.inherited_bytes = record.get("inherited_bytes", 0)
@@ -175,6 +183,9 @@ class Job:
                 child.pickled_bytes = record["pickled_bytes"]
             case "kill":
                 child.was_killed_by_parent = True
+            case "end":
+                child.status = record["status"]
+                self.note_end(child, when)
             case "join" if child.joined is None:
                 child.joined, child.status = (record["began"], when), record["status"]
                 self.note_end(child, when)

@@ -50,7 +50,7 @@ def _heading(report: Record, width: int) -> Iterator[RenderableType]:
     ]
     yield ", ".join(facts)
     if not report["is_complete"]:
-        yield Text("The journal was cut short, so later processes are missing.", "yellow")
+        yield Text("A part of the job could not be recorded, and is missing here.", "yellow")
 
 
 def _workers(groups: list[Record]) -> Iterator[RenderableType]:
@@ -125,7 +125,7 @@ def _parts(report: Record, width: int, marks: str) -> Iterator[list[RenderableTy
     if not report["processes"]:
         yield ["No Python of this job had tensorhop, so nothing was measured."]
     elif not report["workers"] and not report["channels"]:
-        yield ["It started no worker with multiprocessing, and used no loader, pool or queue."]
+        yield ["No loader, pool, queue or worker of multiprocessing was seen."]
     more = f"{_count(left_out, 'more row')} would not fit: --report=FILE has them all."
     yield [*_findings(report["findings"]), *[Text(more, "dim")] * bool(left_out)]
 

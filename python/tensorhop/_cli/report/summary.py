@@ -8,7 +8,7 @@ from typing import Any
 from ... import __version__
 from .job import Job, Process, Record, Use
 
-_FIRST_CHILD = "the first shows a template what to import"
+_FIRST_CHILD = "the first always is, to learn what the others need imported"
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:

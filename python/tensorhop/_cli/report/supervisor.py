@@ -14,10 +14,10 @@ from ... import _libc
 from ..command import Command, Refusal
 
 _PR_SET_PDEATHSIG = 1
-_PASSED_ON = {
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1),
-    *(signal.SIGUSR2, signal.SIGALRM, signal.SIGABRT, signal.SIGURG, signal.SIGPWR),
-    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
+_PASSED_ON = signal.valid_signals() - {
+    # These act on this process, or tell of its own doings.
+    *(signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
+    *(signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
 }
 # It starts with those signals blocked, and is asked whether it has one too.
 _WITNESS = """\
@@ -67,6 +67,15 @@ def _become(command: Command, parent: int, mask: Any, on_child_end: Any) -> NoRe
         os._exit(status)
 
 
+def _leave_descriptors_to_the_job() -> None:
+    """When it closes a pipe, the other end must notice. Standard error stays, for the report."""
+    with contextlib.suppress(OSError), open(os.devnull, "r+b") as nothing:
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {2}:
+            with contextlib.suppress(OSError):
+                if os.get_inheritable(fd):
+                    os.dup2(nothing.fileno(), fd)
+
+
 def _reap(job: int) -> int | None:
     """Its status, if it has ended. As a container's first process, this one adopts orphans too."""
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -83,6 +92,7 @@ def run(command: Command, look: Callable[[int], float]) -> int:
     witness = _Witness()
     if not (job := os.fork()):
         _become(command, parent, mask, on_child_end)
+    _leave_descriptors_to_the_job()
     while (status := _reap(job)) is None:
         found = signal.sigtimedwait(awaited, look(job))
         if found and (number := found.si_signo) in _PASSED_ON:
@@ -93,13 +103,13 @@ def run(command: Command, look: Callable[[int], float]) -> int:
     return status
 
 
-def end_as(status: int) -> int:
+def end_as(status: int) -> NoReturn:
     """End by the same signal as the job, if it had one. A shell stops a loop only for that."""
-    if status >= 0:
-        return status
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):
-        signal.signal(-status, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-    os.kill(os.getpid(), -status)
-    return 128 - status
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    # Python's own exit would change the status if it could not flush standard error.
+    os._exit(status if status >= 0 else 128 - status)
