@@ -54,6 +54,13 @@ def test_a_user_s_text_stays_text(tmp_path):
     assert r"[red]\x1b[2J\udcff:smile:.py" in joined and r'"[bold]\x1b]0;\n' in joined
 
 
+def test_a_cause_of_cold_starts_names_its_row():
+    source = """import multiprocessing as mp
+(child := mp.get_context("spawn").Process()).start(); child.join()
+(child := mp.get_context("fork").Process()).start(); child.join()"""
+    assert "1 cold of process <string>:2" in tensorhop("run", "--report", "-c", source).stderr
+
+
 def test_a_log_gets_no_colour_and_no_character_that_it_cannot_take():
     arguments = PROGRAMS / "plain.py", "stream", "'fork'", "0.05", "0"
     shown = tensorhop("run", "--report", *arguments, env={"PYTHONIOENCODING": "ascii"}).stderr

@@ -62,9 +62,10 @@ def _workers(groups: list[Record]) -> Iterator[RenderableType]:
         ending = duration(group["ending_seconds"]) if group["ending_seconds"] else "-"
         table.add_row(plain(title(group)), how, duration(group["starting_seconds"]), ending)
     yield table
-    causes = [it for group in groups for it in group["cold_because"]]
-    for it in sorted(causes, key=lambda it: -it["starting_seconds"])[:_MOST_WORKERS]:
-        text = f"{it['workers']:,} cold, in {duration(it['starting_seconds'])}: {it['why']}"
+    causes = [(it, group) for group in groups for it in group["cold_because"]]
+    for it, group in sorted(causes, key=lambda pair: -pair[0]["starting_seconds"])[:_MOST_WORKERS]:
+        whose = f" of {title(group)}" * (len(groups) > 1)
+        text = f"{it['workers']:,} cold{whose}, in {duration(it['starting_seconds'])}: {it['why']}"
         yield _rows(("  ", plain(text, "dim")))
 
 
