@@ -314,6 +314,7 @@ impl Opening<'_> {
         if !is_alone || block.is(LOAN) {
             return head.hold_attached(place, self.deadline)?.ok_or_else(malformed);
         }
+        let _gate = Gate::enter();
         let hold = head.take_attached(place)?.ok_or_else(malformed)?;
         self.taken.insert(at, (place, hold.clone()));
         Ok(hold)

@@ -4,9 +4,9 @@
 //! only blocks that the dead process holds.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::bridge;
@@ -64,7 +64,7 @@ struct Contents {
     shared: SmallVec<[Arc<Memory>; 1]>,
     bridges: Vec<Arc<bridge::Bridge>>,
     /// The part of each shared memory by its address, beyond the first.
-    part_at: Option<HashMap<usize, usize>>,
+    part_at: Option<FxHashMap<usize, usize>>,
     /// The streams whose queued work the receiver waits for.
     lanes: SmallVec<[(u32, Stream); 1]>,
 }

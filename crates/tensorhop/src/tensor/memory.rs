@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -270,7 +270,8 @@ impl Memory {
         let end = self.address + self.len as usize;
         let mut shared = SHARED.lock();
         let key = (self.address, end);
-        let known = shared.get(&key).and_then(Weak::upgrade);
+        let listed = shared.entry(key).or_default();
+        let known = listed.upgrade();
         if let Some(known) = known.clone().filter(|known| !known.is_destroyed()) {
             drop(shared);
             // The other entry's hold covers whatever the streams are doing.
@@ -279,13 +280,11 @@ impl Memory {
         }
         self.is_shared = true;
         let memory = Arc::new(self);
-        let overlaps = |(&other, _): (&(usize, usize), _)| other != key && other.1 > key.0;
-        if memory.device != Device::Cpu
-            && shared.range(..(end, 0)).next_back().is_some_and(overlaps)
-        {
+        *listed = Arc::downgrade(&memory);
+        let before_end = || shared.range(..(end, 0)).rev().find(|(other, _)| **other != key);
+        if memory.device != Device::Cpu && before_end().is_some_and(|(other, _)| other.1 > key.0) {
             HAS_OVERLAPS.store(true, Relaxed);
         }
-        shared.insert(key, Arc::downgrade(&memory));
         SHARED_COUNT.store(shared.len(), Relaxed);
         drop(shared);
         memory
@@ -425,8 +424,10 @@ impl Drop for Memory {
             let mut shared = SHARED.lock();
             // Another thread may have received the same block again meanwhile.
             let key = (self.address, self.address + self.len as usize);
-            if shared.get(&key).is_some_and(|listed| listed.strong_count() == 0) {
-                shared.remove(&key);
+            if let Entry::Occupied(listed) = shared.entry(key)
+                && listed.get().strong_count() == 0
+            {
+                listed.remove();
             }
             SHARED_COUNT.store(shared.len(), Relaxed);
         }
