@@ -8,8 +8,7 @@
 //!
 //! One that keeps losing messages to other waiters naps too, briefly: they would all fight for the lock.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::cuda;
@@ -17,7 +16,7 @@ use crate::deadline::{Deadline, SLICE};
 use crate::error::Result;
 use crate::heap::members::status::{Operation, ShownWait};
 use crate::heap::{Heap, Hold};
-use crate::shm::signal::Signal;
+use crate::shm::signal::{Lookout, Signal};
 use crate::sys::{self, futex::Futex, spin::Spinner};
 
 /// The sleep of a process that has CUDA memory to give back as soon as its streams allow.
@@ -59,31 +58,6 @@ impl<'a> Sleeper<'a> {
     /// Ends a wait that got nothing.
     pub(crate) fn time_out<T>(self) -> Option<T> {
         self.shown.map(ShownWait::time_out).and(None)
-    }
-}
-
-/// Set while one of a signal's waiters spins or has been woken, and so is about to look. Nobody else need
-/// be woken then, which spares a system call for each message of a stream. So a waiter that has taken a
-/// message and leaves others must [`call`](Self::call) in its turn.
-///
-/// It is cleared before each sleep, and before the look that follows a spin or a sleep. One that is killed
-/// before it has cleared it delays the others by one sleep.
-#[repr(transparent)]
-pub(crate) struct Lookout(AtomicU32);
-
-impl Lookout {
-    /// Announces a change, and wakes up to `count` sleepers unless somebody is about to look.
-    #[inline]
-    pub(crate) fn call(&self, signal: &Signal, count: u32) {
-        signal.advance();
-        // If this sees it set, the swap that clears it acquires the change.
-        if self.0.swap(1, SeqCst) == 0 {
-            signal.notify(count);
-        }
-    }
-
-    fn set(&self, is_set: bool) {
-        self.0.swap(is_set.into(), SeqCst);
     }
 }
 
@@ -156,7 +130,7 @@ impl Waiter {
             };
             let has_lost = previous.replace(seen).is_some_and(|previous| previous != seen);
             losses = if has_lost { losses + 1 } else { 0 };
-            may_spin = deadline.pause(|| {
+            let paused = deadline.pause(|| {
                 if (running_low.is_some() || may_nap && heap.is_crowded())
                     && self.is_not_needed(seen)
                 {
@@ -182,8 +156,10 @@ impl Waiter {
                 look_out(false);
                 sleeper.sleep(slice.min(longest_sleep), |limit| signal.sleep(seen, limit));
                 false
-            })?;
+            });
+            // Also if it was interrupted: the others would sleep through every change meanwhile.
             look_out(false);
+            may_spin = paused?;
             stamp = Some(signal.stamp());
         }
     }

@@ -18,7 +18,7 @@ use loom::sync::atomic::Ordering::{self, Relaxed};
 use super::fields::{Shared, U32, U64};
 use super::lock::Lock;
 use super::region::Region;
-use super::signal::Signal;
+use super::signal::{Lookout, Signal};
 use super::txn::{Log, Step, Txn, Users, Word};
 use crate::deadline::Deadline;
 use crate::error::Result;
@@ -383,4 +383,50 @@ fn no_receiver_of_a_bounded_queue_is_stranded() {
 fn no_sender_of_a_bounded_queue_is_stranded() {
     const GET_TWO: fn(&Queue, u32) = |queue, serial| (0..2).for_each(|_| queue.get(serial));
     model(2, Queue::default, &[GET_TWO, Queue::put, Queue::put], Queue::assert_empty);
+}
+
+/// The waits and wake-ups of a service's servers. Each stays busy for good with the call that it takes.
+#[derive(Default)]
+struct Service {
+    waiting: AtomicU32,
+    arrivals: Signal,
+    lookout: Lookout,
+}
+
+impl Service {
+    fn call_twice(&self, _serial: u32) {
+        for _ in 0..2 {
+            self.waiting.fetch_add(1, Relaxed);
+            self.lookout.call(&self.arrivals, 1);
+        }
+    }
+
+    /// `Waiter::until` with a lookout, and then the end of `Server::gather`.
+    fn serve(&self, mut may_spin: bool) {
+        loop {
+            let seen = self.arrivals.stamp();
+            if self.waiting.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok() {
+                break;
+            }
+            self.lookout.set(may_spin);
+            may_spin = may_spin && self.arrivals.stamp() != seen;
+            if !may_spin {
+                self.lookout.set(false);
+                self.arrivals.sleep(seen, FOREVER);
+            }
+            self.lookout.set(false);
+        }
+        if self.waiting.load(Relaxed) != 0 {
+            self.lookout.call(&self.arrivals, 2);
+        }
+    }
+}
+
+#[test]
+fn no_server_sleeps_through_a_call_that_was_left_to_a_lookout() {
+    const SPIN: fn(&Service, u32) = |service, _| service.serve(true);
+    const SLEEP: fn(&Service, u32) = |service, _| service.serve(false);
+    let is_empty = |service: &Service| assert_eq!(service.waiting.load(Relaxed), 0);
+    model(2, Service::default, &[Service::call_twice, SLEEP, SLEEP], is_empty);
+    model(2, Service::default, &[SLEEP, SPIN, Service::call_twice], is_empty);
 }

@@ -7,11 +7,11 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 #[cfg(not(loom))]
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
 
 #[cfg(loom)]
-use loom::sync::atomic::fence;
+use loom::sync::atomic::{AtomicU32, fence};
 
 use crate::sys::futex::Futex;
 
@@ -37,7 +37,7 @@ impl Signal {
 
     /// Announces a change to those that have not fallen asleep yet.
     #[inline]
-    pub(crate) fn advance(&self) {
+    fn advance(&self) {
         self.0.word.fetch_add(2, AcqRel);
     }
 
@@ -85,5 +85,31 @@ impl Signal {
             let _ = self.0.word.fetch_update(SeqCst, SeqCst, clear);
             self.0.wake(u32::MAX);
         }
+    }
+}
+
+/// Set while one of a signal's waiters spins or has been woken, and so is about to look. Nobody else need
+/// be woken then, which spares a system call for each message of a stream. So a waiter that has taken a
+/// message and leaves others must [`call`](Self::call) in its turn.
+///
+/// It is cleared before each sleep, and before the look that follows a spin or a sleep. One that is killed
+/// before it has cleared it delays the others by one sleep.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Lookout(AtomicU32);
+
+impl Lookout {
+    /// Announces a change, and wakes up to `count` sleepers unless somebody is about to look.
+    #[inline]
+    pub(crate) fn call(&self, signal: &Signal, count: u32) {
+        signal.advance();
+        // If this sees it set, the swap that clears it acquires the change.
+        if self.0.swap(1, SeqCst) == 0 {
+            signal.notify(count);
+        }
+    }
+
+    pub(crate) fn set(&self, is_set: bool) {
+        self.0.swap(is_set.into(), SeqCst);
     }
 }

@@ -20,9 +20,8 @@ use crate::error::Result;
 use crate::heap::Hold;
 use crate::heap::kind::{IS_PAYLOAD, Kind, OWNS_ATTACHMENTS};
 use crate::shm::fields::{Shared, U32, U64};
-use crate::shm::signal::Signal;
+use crate::shm::signal::{Lookout, Signal};
 use crate::sys::fault_point;
-use crate::waiting::Lookout;
 
 pub(super) const CALL: Kind = Kind::new(26, IS_PAYLOAD | OWNS_ATTACHMENTS);
 /// The places of a call's attachments.
