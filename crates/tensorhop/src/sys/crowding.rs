@@ -66,24 +66,36 @@ fn thread_has_a_rival(now: u64) -> bool {
     LAST.get().2
 }
 
-fn quota_is_scarce(now: u64) -> bool {
-    static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
-    static THROTTLINGS: AtomicU64 = AtomicU64::new(u64::MAX);
-    static SCARCE_UNTIL: AtomicU64 = AtomicU64::new(0);
-    if now >= LOOKED_AT.load(Relaxed) + QUOTA_LOOK_MS {
-        LOOKED_AT.store(now, Relaxed);
-        let count = cgroup::throttlings();
-        if THROTTLINGS.swap(count, Relaxed) < count {
-            SCARCE_UNTIL.store(now + QUOTA_SCARCE_MS, Relaxed);
-        }
+/// What a process knows of its cgroups' quota.
+struct Quota {
+    looked_at: AtomicU64,
+    throttlings: AtomicU64,
+    scarce_until: AtomicU64,
+}
+
+impl Quota {
+    const fn new() -> Self {
+        let throttlings = AtomicU64::new(u64::MAX);
+        Self { looked_at: AtomicU64::new(0), throttlings, scarce_until: AtomicU64::new(0) }
     }
-    now < SCARCE_UNTIL.load(Relaxed)
+
+    fn is_scarce(&self, now: u64, throttlings: impl FnOnce() -> u64) -> bool {
+        if now >= self.looked_at.load(Relaxed) + QUOTA_LOOK_MS {
+            self.looked_at.store(now, Relaxed);
+            let count = throttlings();
+            if self.throttlings.swap(count, Relaxed) < count {
+                self.scarce_until.store(now + QUOTA_SCARCE_MS, Relaxed);
+            }
+        }
+        now < self.scarce_until.load(Relaxed)
+    }
 }
 
 /// Whether time that this thread wastes is lost to others, for want of a core or of quota.
 pub(super) fn is_time_scarce() -> bool {
+    static QUOTA: Quota = Quota::new();
     let now = millis();
-    thread_has_a_rival(now) || quota_is_scarce(now)
+    thread_has_a_rival(now) || QUOTA.is_scarce(now, cgroup::throttlings)
 }
 
 #[cfg(all(test, not(loom)))]
@@ -94,6 +106,16 @@ mod tests {
     use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
     use super::*;
+
+    #[test]
+    fn a_quota_is_scarce_only_for_a_while_after_it_has_run_out() {
+        let quota = Quota::new();
+        assert!(!quota.is_scarce(1000, || 7), "those came before this process");
+        assert!(!quota.is_scarce(1001, || unreachable!("the files were read just now")));
+        assert!(quota.is_scarce(2000, || 8));
+        assert!(quota.is_scarce(1000 + QUOTA_SCARCE_MS, || 8));
+        assert!(!quota.is_scarce(2000 + QUOTA_SCARCE_MS, || 8));
+    }
 
     #[test]
     fn a_thread_notices_a_rival_for_its_core() {

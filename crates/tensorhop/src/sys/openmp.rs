@@ -37,6 +37,22 @@ struct State {
     team: Option<(u32, Sender<()>)>,
 }
 
+impl State {
+    /// Ends a team that is no longer wanted, and says whether to park one. `own` is one thread's share.
+    fn judge(&mut self, now: u64, sample: Usage, own: Usage) -> bool {
+        if sample.is_preempted_every(ALONE_MICROS) {
+            self.crowded_at = now;
+        }
+        // A forked child has none of the threads, and must not touch what they may have locked.
+        std::mem::forget(self.team.take_if(|(owner, _)| *owner != fork::generation()));
+        if now > self.crowded_at + ALONE_MS {
+            self.team = None;
+        }
+        let has_helpers = 3 * own.micros < 2 * sample.micros;
+        self.team.is_none() && has_helpers && sample.is_preempted_every(CROWDED_MICROS)
+    }
+}
+
 const NOTHING: Usage = Usage { micros: 0, preemptions: 0 };
 static STATE: Guarded<State> =
     Guarded::new(State { process: NOTHING, thread: NOTHING, crowded_at: 0, team: None });
@@ -116,18 +132,45 @@ fn look(now: u64) {
         return;
     }
     (state.process, state.thread) = (process, thread);
-    if sample.is_preempted_every(ALONE_MICROS) {
-        state.crowded_at = now;
-    }
-    // A forked child has none of the threads, and must not touch what they may have locked.
-    std::mem::forget(state.team.take_if(|(owner, _)| *owner != fork::generation()));
-    let has_helpers = 3 * own.micros < 2 * sample.micros;
-    if now > state.crowded_at + ALONE_MS {
-        state.team = None;
-    } else if state.team.is_none() && has_helpers && sample.is_preempted_every(CROWDED_MICROS) {
+    if state.judge(now, sample, own) {
         // Not under the lock: the loader has one of its own, which it holds around constructors.
         drop(state);
         let team = park_team();
         STATE.lock().team = team.map(|team| (fork::generation(), team));
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::mpsc::{Receiver, TryRecvError};
+
+    use super::*;
+
+    const CROWDED: Usage = Usage { micros: 200_000, preemptions: 50 };
+    const ALONE: Usage = Usage { micros: 200_000, preemptions: 1 };
+    const HALF: Usage = Usage { micros: 100_000, preemptions: 0 };
+
+    fn with_team_of(generation: u32) -> (State, Receiver<()>) {
+        let (keeper, end) = channel();
+        let team = Some((generation, keeper));
+        (State { process: NOTHING, thread: NOTHING, crowded_at: 0, team }, end)
+    }
+
+    #[test]
+    fn the_team_ends_once_the_process_has_been_alone_for_a_while() {
+        let (mut state, end) = with_team_of(fork::generation());
+        assert!(!state.judge(5000, CROWDED, HALF) && !state.judge(5000 + ALONE_MS, ALONE, HALF));
+        assert_eq!(end.try_recv(), Err(TryRecvError::Empty));
+        assert!(!state.judge(5001 + ALONE_MS, ALONE, HALF));
+        assert_eq!(end.try_recv(), Err(TryRecvError::Disconnected));
+        assert!(!state.judge(9000, CROWDED, CROWDED), "one thread has done it all");
+        assert!(state.judge(9000, CROWDED, HALF));
+    }
+
+    #[test]
+    fn a_forked_child_leaves_its_parents_team_alone_and_parks_its_own() {
+        let (mut state, end) = with_team_of(fork::generation().wrapping_sub(1));
+        assert!(state.judge(5000, CROWDED, HALF));
+        assert_eq!(end.try_recv(), Err(TryRecvError::Empty));
     }
 }
