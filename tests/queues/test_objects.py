@@ -3,10 +3,12 @@
 import collections
 import copyreg
 import dataclasses
+import gc
 import math
 import pickle
 import sys
 import types
+import weakref
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -141,3 +143,21 @@ def test_a_name_that_is_missing_raises_pickles_errors(monkeypatch):
     monkeypatch.undo()
     with pytest.raises(ModuleNotFoundError, match="fleeting"):
         queue.get_nowait()
+
+
+def test_a_class_is_not_kept_for_having_been_sent(monkeypatch):
+    monkeypatch.setitem(globals(), "Brief", type("Brief", (), {"__module__": __name__}))
+    cls = weakref.ref(type(sent(globals()["Brief"]())))
+    monkeypatch.undo()
+    gc.collect()
+    assert cls() is None
+
+
+class Filtered:
+    __dict__ = property(lambda _: {})
+
+
+def test_a_property_for_the_dict_says_what_travels():
+    (obj := Filtered()).secret = 1
+    assert not hasattr(pickle.loads(pickle.dumps(obj)), "secret")
+    assert not hasattr(sent(obj), "secret")

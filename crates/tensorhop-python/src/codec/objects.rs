@@ -7,7 +7,7 @@ use pyo3::types::{
     PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyModule, PyString, PyTuple, PyType,
 };
 
-use super::usual::pickles_as_usual;
+use super::usual::class_pickles_as_usual;
 use crate::runtime::cached::{Cached, intern};
 
 /// How the instances of a class are taken apart.
@@ -97,7 +97,7 @@ impl Shape {
         } else {
             has_only_attributes(class)?.then_some(Self::Attributes)
         };
-        Ok(if shape.is_some() && pickles_as_usual(class)? { shape } else { None })
+        Ok(if shape.is_some() && class_pickles_as_usual(class)? { shape } else { None })
     }
 }
 
@@ -116,6 +116,14 @@ fn is_named_tuple(class: &Bound<'_, PyType>) -> PyResult<bool> {
     Ok(author.map_or(Ok(false), |it| it.eq(intern!(py, "collections")))? && !has_hooks(&namespace)?)
 }
 
+/// pickle asks an instance for its `__dict__`, which its class may have made a property.
+fn has_own_dict(namespace: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static USUAL: Cached = Cached::new();
+    let (py, name) = (namespace.py(), intern!(namespace.py(), "__dict__"));
+    let usual = USUAL.import(py, "types", "GetSetDescriptorType")?;
+    Ok(namespace.contains(name)? && !namespace.get_item(name)?.is_exact_instance(usual))
+}
+
 fn has_only_attributes(class: &Bound<'_, PyType>) -> PyResult<bool> {
     const POINTER: isize = size_of::<usize>() as isize;
     let (py, number) = (class.py(), |name| class.getattr(name)?.extract::<isize>());
@@ -129,6 +137,7 @@ fn has_only_attributes(class: &Bound<'_, PyType>) -> PyResult<bool> {
     for base in bases(class)?.iter().rev().skip(1) {
         let namespace = base.getattr(intern!(py, "__dict__"))?;
         if has_hooks(&namespace)?
+            || has_own_dict(&namespace)?
             || namespace.contains(intern!(py, "__new__"))?
             || namespace.contains(intern!(py, "__getnewargs__"))?
         {

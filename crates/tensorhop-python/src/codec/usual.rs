@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyType};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensorhop::raw::lock;
 
@@ -31,6 +31,21 @@ pub fn forget_usual_entries() {
 #[pyfunction]
 #[inline]
 pub fn pickles_as_usual(subject: &Bound<'_, PyAny>) -> PyResult<bool> {
+    has_usual_entries(subject, subject)
+}
+
+/// For any class but a tensor's. Programs make those without end, so it borrows the entries of `type`,
+/// and is not kept.
+pub fn class_pickles_as_usual(class: &Bound<'_, PyType>) -> PyResult<bool> {
+    has_usual_entries(&class.py().get_type::<PyType>(), class)
+}
+
+/// Looks at the entries of `subject`, with `in_its_place` wherever that is the key.
+#[inline]
+fn has_usual_entries(
+    subject: &Bound<'_, PyAny>,
+    in_its_place: &Bound<'_, PyAny>,
+) -> PyResult<bool> {
     let (py, address) = (subject.py(), subject.as_ptr() as usize);
     let found = lock(&KNOWN).as_ref().and_then(|known| Some(known.get(&address)?.1.clone()));
     let entries = match found {
@@ -48,6 +63,7 @@ pub fn pickles_as_usual(subject: &Bound<'_, PyAny>) -> PyResult<bool> {
         }
     };
     for (table, key, usual) in &*entries {
+        let key = if key.is(subject) { in_its_place } else { key.bind(py) };
         let now = table.bind(py).get_item(key)?;
         if now.as_ref().map(Bound::as_ptr) != usual.as_ref().map(Py::as_ptr) {
             return Ok(false);
