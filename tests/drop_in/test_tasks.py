@@ -266,7 +266,55 @@ def test_a_function_may_bring_a_descriptor(make):
     assert [here.recv() for _ in range(3)] == [1, 2, 3]
 
 
-def test_a_generator_may_change_the_function_between_two_items():
+@both
+@pytest.mark.parametrize("place", ["function", "item", "both"])
+def test_a_map_keeps_no_copy_of_a_descriptor(make, place):
+    with make(1) as pool:
+        pool.map_all(abs, [1])
+        reader, writer = multiprocessing.Pipe(False)
+        function = functools.partial(operator.is_, None if place == "item" else writer)
+        item = list(range(999)) if place == "function" else writer
+        assert pool.map_all(function, [item]) == [place == "both"]
+        writer.close()
+        assert reader.poll(DEADLINE)
+        with pytest.raises(EOFError):
+            reader.recv()
+
+
+class ProgressBar:
+    def __init__(self, items, total=3):
+        self.items, self.total = items, total
+
+    def __len__(self):
+        return self.total
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def test_a_map_may_have_more_items_than_their_length_says():
+    with Pool(2) as pool:
+        assert pool.map(time.sleep, ProgressBar([0.1, 0, 0, 0], 2), 1) == [None, None]
+
+
+def test_an_exception_from_another_thread_is_not_lost_in_a_submission(monkeypatch):
+    """`PyThreadState_SetAsyncExc`, which libraries for timeouts use, raises at any step."""
+
+    class OverdueError(Exception):
+        pass
+
+    def prepare(*_):
+        raise OverdueError
+
+    with Pool(1) as pool:
+        monkeypatch.setattr(pool._inqueue.tasks, "_prepare_task", prepare)
+        with pytest.raises(OverdueError):
+            pool.apply_async(abs, (1,))
+        assert not pool._cache
+
+
+@pytest.mark.parametrize("wrap", [iter, ProgressBar])
+def test_a_generator_may_change_the_function_between_two_items(wrap):
     def items():
         for number in range(3):
             table[0] = number
@@ -274,7 +322,7 @@ def test_a_generator_may_change_the_function_between_two_items():
 
     table = {}
     with Pool(1) as pool:
-        assert list(pool.imap(table.get, items())) == [0, 1, 2]
+        assert list(pool.imap(table.get, wrap(items()))) == [0, 1, 2]
 
 
 def test_a_loop_that_retries_a_crashed_task_does_not_spin():
@@ -375,6 +423,36 @@ def test_an_executor_that_starts_workers_its_own_way_stays_the_standard_one():
     with Counting(2) as executor:
         assert executor.map_all(functools.partial(pow, 2), range(3)) == [1, 2, 4]
         assert executor.spawned == 2 and isinstance(executor._call_queue, mp.queues.standard.Queue)
+        assert executor.submit(lambda: 7).result(DEADLINE) == 7
+        assert isinstance(executor.submit(id, threading.Lock()).exception(DEADLINE), TypeError)
+
+
+def start_workers_early(pids):
+    executor = AsPool(1)
+    executor._start_executor_manager_thread()
+    pids.send(executor.submit(lambda: os.getpid()).result(DEADLINE))
+    signal.pause()
+
+
+def test_workers_that_were_started_before_the_first_task_end_with_their_parent():
+    reader, writer = multiprocessing.Pipe(False)
+    (owner := fork.Process(target=start_workers_early, args=(writer,))).start()
+    writer.close()
+    worker = reader.recv()
+    owner.kill()
+    if not (has_ended := reader.poll(DEADLINE)):
+        os.kill(worker, signal.SIGKILL)
+    owner.join()
+    assert has_ended
+
+
+def test_the_private_queues_can_be_closed():
+    with Pool(1) as pool, AsPool(1) as executor:
+        assert pool.apply(abs, (-1,)) == executor.submit(abs, -1).result(DEADLINE) == 1
+        assert pool._outqueue.empty()
+        (calls := executor._call_queue).cancel_join_thread()
+    for queue in pool._inqueue, pool._outqueue, calls:
+        queue.close()
 
 
 def test_a_broken_executor_fails_every_future_and_ends_its_workers(gate):
@@ -398,3 +476,18 @@ def test_futures_that_are_kept_keep_no_descriptor():
     kept, before = [run()], count()
     kept += (run() for _ in range(5))
     assert count() <= before
+
+
+def exit_as_an_executor_ends(gate):
+    (executor := AsPool(1)).submit(after_gate, 0)
+    manager, writer = executor._executor_manager_thread, executor._call_queue.wakeup._writer
+    executor.shutdown(wait=False)
+    write = writer.send_bytes
+    writer.send_bytes = lambda data: (gate.set(), manager.join(), write(data))
+    concurrent.futures.process._python_exit()
+
+
+def test_an_executor_may_end_just_as_the_exit_handler_wakes_it(gate):
+    (owner := fork.Process(target=exit_as_an_executor_ends, args=(gate,))).start()
+    owner.join(DEADLINE)
+    assert owner.exitcode == 0

@@ -227,7 +227,8 @@ EXECUTORS = Patch(
         "ProcessPoolExecutor._start_executor_manager_thread(...)",
         *("_python_exit(._threads_wakeups, ._global_shutdown)", "_ThreadWakeup.clear(._reader)"),
         *("_WorkItem.__init__(future, fn, args, kwargs)", "_process_chunk(fn, chunk)"),
-        *("_ExceptionWithTraceback.__init__(exc, tb)", "_RemoteTraceback", "_SafeQueue"),
+        *("_ExceptionWithTraceback.__init__(exc, tb)", "_RemoteTraceback", "_CallItem"),
+        "_SafeQueue._on_queue_feeder_error(e, obj)",
         "_base.Future.__init__(._condition, ._state, ._result, ._exception, ._waiters)",
     ],
 )

@@ -38,7 +38,7 @@ _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__",
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
-def _is_harmless(code: object) -> bool:
+def is_harmless(code: object) -> bool:
     return str(getattr(code, "__module__", None)).partition(".")[0] in by_value.KNOWN_LIBRARIES
 
 
@@ -48,7 +48,7 @@ def _runs_own_code(cls: type) -> bool:
     found = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _PICKLING)
     # The standard library writes some methods of the program's classes, as for a named tuple.
     authors = (it if type(it) is types.FunctionType else base for base, it in found if it)
-    return not all(map(_is_harmless, authors))
+    return not all(map(is_harmless, authors))
 
 
 class OwnCodeError(pickle.PicklingError):
@@ -132,7 +132,7 @@ class _Pickler(pickle.Pickler):
     def reduce(self, obj: Any) -> Any:
         cls: Any = type(obj)
         reducer = _REDUCERS.get(cls) or copyreg.dispatch_table.get(cls)
-        runs_own_code = not _is_harmless(reducer) if reducer else _runs_own_code(cls)
+        runs_own_code = not is_harmless(reducer) if reducer else _runs_own_code(cls)
         if runs_own_code or self.own_override:
             _allow_own_code(self.output.policy)
             self.output.settle()

@@ -23,7 +23,7 @@ from .._channels.service import futures
 from .._errors import OutOfMemoryError
 from .._patch.registry import EXECUTORS
 from .._tracebacks import without_frames
-from . import queues
+from . import _standard_executor, queues
 from ._parent_death import ParentPipe
 from ._tasks.engine import Engine, Outcome
 from ._tasks.repeated import Repeated, is_worth_repeating
@@ -264,7 +264,9 @@ class Manager(Engine):
         self.join_thread()
         self.clear()
         with self.shutdown_lock:
-            self.wakeup.close()
+            # Python's exit handler writes to it without the lock.
+            if not _standard._global_shutdown:
+                self.wakeup.close()
         for worker in self.processes.values():
             worker.join()
         # Its callback leads back here.
@@ -302,8 +304,6 @@ def _may_take_over(executor: Any) -> bool:
     cls = _standard.ProcessPoolExecutor
     return (
         executor._executor_manager_thread is None
-        and type(executor._result_queue) is queues.SimpleQueue
-        and type(executor._call_queue) is _standard._SafeQueue
         and not executor._processes
         and all(getattr(type(executor), name) is getattr(cls, name) for name in _STARTING)
         and all(EXECUTORS.is_standard(f"{cls.__name__}.{name}") for name in _STARTING)
@@ -317,7 +317,10 @@ def _engine_of(executor: Any) -> Manager | None:
         return None
     if type(engine := executor._call_queue) is Manager:
         return engine
+    if (type(engine), type(executor._result_queue)) != (_standard._SafeQueue, queues.SimpleQueue):
+        return None
     if not _may_take_over(executor):
+        _standard_executor.send_by_value(executor)
         return None
     # That queue was made with the executor, so under `--report` it knows the program's line.
     origin = executor._result_queue._figures().origin

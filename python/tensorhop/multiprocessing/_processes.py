@@ -4,14 +4,17 @@ import contextlib
 import functools
 import operator
 import os
+import signal
 from collections.abc import Callable
 from multiprocessing import context, current_process, reduction
 from typing import Any
 
 from .. import _activity, _imports, _native
 from .._patch import own_pickling, standing_aside
+from .._patch.registry import EXECUTORS
 from .._pickle import Call, spawning, tickets
 from .._torch import loaders
+from ._parent_death import ParentPipe
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
@@ -64,8 +67,22 @@ def _forks(process: Any) -> bool:
     return isinstance(process, context.ForkProcess)
 
 
+def _die_with_parent(pipe: ParentPipe, work: Any, /, *args: Any, **kwargs: Any) -> None:
+    pipe.follow(signal.SIGKILL)
+    work(*args, **kwargs)
+
+
+def _tie_if_standard_worker(process: Any) -> None:
+    """That of an executor which is not on the engine ends with its parent as the engine's do."""
+    target = getattr(process, "_target", None)
+    if target is not None and target is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
+        (pipe := ParentPipe.for_child()).hold_for(process)
+        process._target = functools.partial(_die_with_parent, pipe, target)
+
+
 def start(process: Any, standard: Callable[[Any], None]) -> None:
     _include(process)
+    _tie_if_standard_worker(process)
     if _forks(process):
         return standard(process)
     with _imports.loaded("_start.spawning").of(process):

@@ -21,9 +21,6 @@ def may_block() -> bool:
 class Follower(_native.Tracker):
     """Hands each call that ends to `_settle`, in order. A thread or an event loop drives it."""
 
-    # A caller that waits may settle calls itself only if nobody else calls the service.
-    is_only_caller = False
-
     def __init__(self) -> None:
         self.poller = select.poll()
         self.poller.register(self.fileno(), select.POLLIN)
@@ -43,9 +40,13 @@ class Follower(_native.Tracker):
         self.watched.add(token)
         self.listen()
 
+    def may_help(self) -> bool:
+        """Whether a waiter may settle calls on this thread. Never if others call the service."""
+        return False
+
     def help_until(self, is_ready: Callable[[], bool], timeout: float | None) -> float | None:
         """Do the thread's work on this one while that is possible. Returns the time left."""
-        if self.is_only_caller and may_block():
+        if self.may_help():
             return self.settle_while_waiting(is_ready, timeout)
         return timeout
 

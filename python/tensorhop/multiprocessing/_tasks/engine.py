@@ -6,7 +6,7 @@ does the work wherever no program could tell:
 - It sends a task if none is ahead of it, a pipe would have room, and pickling it runs none of the
   program's code, which might need a lock that the caller has.
 - While it waits, it settles the tasks that end, in their order, unless a callback or another waiter
-  counts on the thread.
+  counts on the thread, or a mode of PyTorch's would change what it unpickles.
 """
 
 import collections
@@ -20,7 +20,8 @@ from typing import Any
 from ... import _native
 from ..._channels.service.following import Follower, may_block
 from ..._errors import OutOfMemoryError
-from ..._pickle.pickler import OwnCodeError
+from ..._pickle.pickler import OwnCodeError, is_harmless
+from ..._torch.modes import has_a_mode
 from ..._tracebacks import without_frames
 from .._overflow import Parcel
 from .repeated import Repeated
@@ -70,8 +71,6 @@ class Engine(Follower):
     A task that could not be sent has its outcome in the place of the call.
     """
 
-    is_only_caller = True
-
     def __init__(self, tasks: Tasks, jobs: dict[int, Any], keeps_to_budget: bool) -> None:
         super().__init__()
         self.tasks, self.jobs, self.keeps_to_budget = tasks, jobs, keeps_to_budget
@@ -87,6 +86,14 @@ class Engine(Follower):
 
     def empty(self) -> bool:
         return not self.qsize()
+
+    def close(self) -> None:
+        """Programs tidy up the standard queues that this stands for. It ends with its owner."""
+
+    cancel_join_thread = close
+
+    def may_help(self) -> bool:
+        return may_block() and not has_a_mode()
 
     def submit(self, task: Task) -> None:
         if self.backlog or not self._send_at_once(task):
@@ -109,7 +116,8 @@ class Engine(Follower):
         except OwnCodeError:
             return False
         except BaseException as error:
-            if not _leave_to_thread(error):
+            # None of the program's code has run, so an error of its own is from another thread.
+            if not (is_harmless(type(error)) and _leave_to_thread(error)):
                 raise
             return False
 

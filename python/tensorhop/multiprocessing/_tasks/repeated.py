@@ -5,9 +5,11 @@ that is a key in the function's table. So a chunk that shares anything mutable g
 """
 
 import itertools
+import os
 import re
 import types
 from collections.abc import Callable, Iterable, Sized
+from multiprocessing import resource_sharer
 from typing import Any
 
 from ..._native import SendPolicy
@@ -36,11 +38,19 @@ class _Pickle:
         self.is_reusable = not any(map(_SINGLE_USE.search, pieces))
         self._mutable: set[int] | None = None
 
+    def _objects(self) -> Iterable[Any]:
+        return (it for memo in self.memos for _, it in memo.copy().values())
+
+    def discard(self) -> None:
+        """For one that is never sent. A copy of a pipe's end would keep that pipe open for good."""
+        for it in () if self.is_reusable else self._objects():
+            if type(it) is resource_sharer.DupFd:
+                os.close(it.detach())
+
     def mutable(self) -> set[int]:
         """The ids of such objects in it. The memo keeps them alive."""
         if self._mutable is None:
-            entries = (entry for memo in self.memos for entry in memo.copy().values())
-            self._mutable = {id(it) for _, it in entries if not isinstance(it, _VALUES)}
+            self._mutable = {id(it) for it in self._objects() if not isinstance(it, _VALUES)}
         return self._mutable
 
 
@@ -73,6 +83,8 @@ class Repeated:
         is_worthwhile = chunk.memos and chunk.size <= function.size
         if is_worthwhile and chunk.mutable().isdisjoint(function.mutable()):
             return [*head, None, chunk.message]
+        chunk.discard()
+        function.discard()
         return None
 
 
@@ -82,9 +94,15 @@ def unpack(run: Any, leading: Any, function: Any, args: Any, pickled_args: Any) 
     return run, (*leading, function, *(pickler.loads(*pickled_args) if pickled_args else args)), {}
 
 
+def _is_plain(iterable: Any) -> bool:
+    """A length does not show that it runs no code: a progress bar gives a generator one."""
+    is_native = type(getattr(type(iterable), "__iter__", None)) is types.WrapperDescriptorType
+    return is_native and isinstance(iterable, Sized | itertools.repeat)
+
+
 def is_worth_repeating(function: Any, policy: SendPolicy, *iterables: Any) -> bool:
     """Not for a mere name. Nor if a generator might change the function between two items."""
-    if not all(isinstance(it, Sized | itertools.repeat) for it in iterables):
+    if not all(map(_is_plain, iterables)):
         return False
     if type(function) is types.BuiltinFunctionType:
         return not isinstance(function.__self__, types.ModuleType)

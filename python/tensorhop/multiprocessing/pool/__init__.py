@@ -13,7 +13,7 @@ from .._tasks.repeated import Repeated, is_worth_repeating
 from .._tasks.service import Tasks
 from ..queues import SimpleQueue  # noqa: F401 - PyTorch's module has this name too
 from . import _pipes, _results  # noqa: F401 - the first patches the standard class
-from ._engine import PoolEngine
+from ._engine import NoResults, PoolEngine
 from ._workers import Workers
 
 __all__ = ["Pool", "ThreadPool", "clean_worker"]
@@ -81,6 +81,7 @@ class Pool(pool.Pool):
 
     # `context.py` sets it, since that makes pools.
     _default_context: ClassVar[Any]
+    _outqueue = NoResults()
     _check_running: Callable[[], None]
     _get_tasks: Callable[..., Any]
     _guarded_task_generation: Callable[..., Any]

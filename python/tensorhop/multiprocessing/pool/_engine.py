@@ -29,6 +29,16 @@ class Notifier:
         os.eventfd_write(self.fd, 1)
 
 
+class NoResults:
+    """A pool's `_outqueue`, for programs that look at it or tidy it up. No result waits there."""
+
+    def empty(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+
 class PoolEngine(Engine):
     """It must not refer to the pool, whose threads keep it. Its jobs are the pool's `_cache`."""
 
@@ -47,7 +57,7 @@ class PoolEngine(Engine):
                 self.notifier.put()
         self.clear()
 
-    def close(self) -> None:
+    def begin_closing(self) -> None:
         """Have the notifier say when the last job is done."""
         self.is_closing = True
         self.watch("closing")

@@ -142,7 +142,8 @@ class MapResult(ApplyResult, pool.MapResult[Any]):
 
     def _set(self, place: int, outcome: Outcome) -> None:
         succeeded, value = outcome
-        if not self._has_come[place]:
+        # An iterable may have more items than its length says.
+        if place < len(self._has_come) and not self._has_come[place]:
             if self._success and succeeded:
                 self._value[place * self._chunksize : (place + 1) * self._chunksize] = value
             elif self._success:

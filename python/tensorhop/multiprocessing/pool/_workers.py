@@ -115,7 +115,7 @@ class Workers:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(engine.notifier.fd)
             if thread._state == pool.CLOSE:
-                engine.close()
+                engine.begin_closing()
             if thread._state == pool.TERMINATE:
                 return
             if thread._state == pool.CLOSE and not engine.jobs:
