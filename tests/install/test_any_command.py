@@ -170,5 +170,5 @@ def test_doctor_tries_the_variable(python, tmp_path):
 
 def test_pytest_s_tests_have_it():
     Path("test_it.py").write_text(f"def test_it():\n    {WHOSE_LOCK}")
-    env = {"PATH": "/none", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = {"PATH": "/none", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     assert tensorhop("run", "pytest", "-sq", env=env).stdout.startswith("tensorhop\n")

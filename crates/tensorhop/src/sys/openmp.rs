@@ -81,6 +81,15 @@ fn team_for(path: &CStr) -> Option<(Parallel, c_uint)> {
     }
 }
 
+/// Whether this many more threads can run at once.
+fn has_room_for(threads: c_uint) -> bool {
+    let start = |_| {
+        let (keeper, end) = channel::<()>();
+        spawn("tensorhop-omp", move || _ = end.recv()).map(|()| keeper)
+    };
+    (0..threads).map(start).collect::<Result<Vec<_>, _>>().is_ok()
+}
+
 fn park_team() -> Option<Sender<()>> {
     extern "C" fn do_nothing(_: *mut c_void) {}
     let is_set = |name| std::env::var_os(name).is_some();
@@ -98,7 +107,8 @@ fn park_team() -> Option<Sender<()>> {
     let teams = Vec::from_iter(
         libraries::loaded().into_iter().filter(is_gomp).filter_map(|it| team_for(&it)),
     );
-    if teams.is_empty() {
+    // It does so too if a limit refuses a thread. The trial's own threads may not have ended by then.
+    if teams.is_empty() || !has_room_for(2 * teams.iter().map(|team| team.1).sum::<c_uint>()) {
         return None;
     }
     let (keeper, end) = channel();
