@@ -86,6 +86,13 @@ def test_a_blocked_main_thread_is_interrupted_beside_other_threads(programs):
     assert program.communicate(timeout=DEADLINE)[0] == "interrupted\n"
 
 
+def test_a_siblings_end_does_not_interrupt_the_clean_up(programs):
+    program = programs.start("slow_clean_up.py")
+    assert [program.stdout.readline() for _ in range(2)] == ["working\n"] * 2
+    program.kill()
+    assert program.communicate(timeout=DEADLINE)[0] == "clean\n"
+
+
 def count_threads(*_):
     """Python 3.12 and later warn when a process with several forks."""
     return psutil.Process().num_threads()

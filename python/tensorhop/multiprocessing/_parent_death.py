@@ -11,7 +11,8 @@ short:
 
 Children share one pipe, to spare their parent's descriptors, and each opens it anew to get a signal
 of its own. But that takes /proc, and before Linux 5.6 one reader's end signals the others. Without
-either, none is shared.
+either, none is shared. Once the parent has gone, each reader's end signals the others again. So a
+child that must get only one signal, as to clean up after a KeyboardInterrupt, has a pipe to itself.
 """
 
 import fcntl
@@ -68,7 +69,7 @@ class _WriteEnd:
 
 
 class ParentPipe:
-    """Get one from `for_child`, pass it in the child's target or arguments, and call `hold_for`.
+    """Pass one in the child's target or arguments, and call `hold_for`.
 
     `Process.start` drops those, which closes the parent's read end unless the pipe is shared.
     """
@@ -83,6 +84,7 @@ class ParentPipe:
 
     @classmethod
     def for_child(cls) -> "ParentPipe":
+        """The one that children share, where they can."""
         can_share = _CAN_SHARE and has_proc()
         with _listing:
             for pipe in _shared if can_share else ():

@@ -206,7 +206,7 @@ def start_processes(
     error_files = [_new_error_file() for _ in range(nprocs)]
 
     def start(index: int) -> Any:
-        pipe = _parent_death.ParentPipe.for_child()
+        pipe = _parent_death.ParentPipe()
         process = context.Process(
             target=_wrap, args=(fn, index, args, error_files[index], spare, pipe), daemon=daemon
         )
