@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -145,3 +146,16 @@ def test_views_still_overlap_around_an_object_that_pickles_itself():
     array = np.full(1 << 16, np.nan)
     whole, _, part = through_a_queue([array, Frame(np.zeros(1), 1, False), array[1:]])
     assert np.shares_memory(whole, part)
+
+
+def test_a_frames_blocks_are_not_copied_before_they_are_sent():
+    frame = pd.DataFrame({"a": np.ones(1 << 18), "b": np.ones(1 << 18, int)})
+    channel = tensorhop.Queue()
+    channel.put(frame)
+    tracemalloc.start()
+    try:
+        channel.put(frame)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1 << 20 and channel.get().equals(frame)

@@ -39,13 +39,17 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 
 
 def is_harmless(code: object) -> bool:
-    return str(getattr(code, "__module__", None)).partition(".")[0] in by_value.KNOWN_LIBRARIES
+    home = str(getattr(code, "__module__", None)).partition(".")[0]
+    # The second has the types of compiled functions, which pandas and Arrow name in their pickles.
+    return home in by_value.KNOWN_LIBRARIES or home.startswith("_cython_")
 
 
 @functools.lru_cache(4096)
 def _runs_own_code(cls: type) -> bool:
     """Whether pickling an instance runs code of the program's, which may refill a buffer."""
-    found = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _PICKLING)
+    names = [*_PICKLING, *(("items", "__iter__") if issubclass(cls, dict | list) else ())]
+    names += ["__getattr__"] * any(vars(base).get("__slots__") is not None for base in cls.__mro__)
+    found = ((base, vars(base).get(name)) for base in cls.__mro__ for name in names)
     # The standard library writes some methods of the program's classes, as for a named tuple.
     authors = (it if type(it) is types.FunctionType else base for base, it in found if it)
     return not all(map(is_harmless, authors))
