@@ -281,6 +281,35 @@ def test_a_map_keeps_no_copy_of_a_descriptor(make, place):
             reader.recv()
 
 
+def read_from(_table, passed):
+    with open(passed[0].detach()) as file:
+        return file.read()
+
+
+@both
+def test_a_descriptor_that_the_program_has_wrapped_arrives(make):
+    with make(1) as pool, open(os.devnull) as file:
+        item = [multiprocessing.reduction.DupFd(file.fileno()), *range(999)]
+        assert pool.map_all(functools.partial(read_from, []), [item]) == [""]
+
+
+class Refusal(Exception):
+    pass
+
+
+class Refusing(dict):
+    def items(self):
+        raise Refusal
+
+
+@both
+def test_an_error_of_a_containers_own_method_goes_to_the_result(make):
+    with make(1) as pool:
+        result = pool.apply_async(len, (Refusing(),))
+        with pytest.raises(Refusal):
+            result.get(DEADLINE)
+
+
 class ProgressBar:
     def __init__(self, items, total=3):
         self.items, self.total = items, total

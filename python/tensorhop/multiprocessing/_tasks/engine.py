@@ -163,18 +163,19 @@ class Engine(Follower):
 
     def _prepare(self, request: Any) -> Any:
         """Tasks that wait for a busy worker can fill the heap, but will make room."""
-        function, args, _ = request
+        function, args, _ = whole = request
         while True:
             others_wait = self.tasks._waiting()
             try:
-                if type(function) is Repeated:
+                # Only once, since a pickle may hold copies of descriptors.
+                if type(function) is Repeated and request is whole:
                     request = function.request(args, self.tasks._policy)
                 return self.tasks._prepare_task(request, self, False)
             except OutOfMemoryError:
                 if not others_wait:
                     if self.keeps_to_budget:
                         raise
-                    whole = function.together(args) if type(function) is Repeated else request
+                    whole = function.together(args) if type(function) is Repeated else whole
                     return self.tasks._prepare_task(Parcel(whole), self, False)
                 # One that can never fit is refused at once.
                 time.sleep(RETRY_SECONDS)

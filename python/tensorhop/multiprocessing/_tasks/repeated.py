@@ -20,6 +20,7 @@ _ATOMS = frozenset((int, float, complex, bool, str, bytes, type(None)))
 _VALUES = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType)
 # What can be unpickled only once: a descriptor, a ticket, or whatever another pickler has made.
 _SINGLE_USE = re.compile(rb"resource_sharer|torch\.multiprocessing|_redeem|_load_standard")
+_SHARER: Any = vars(resource_sharer)["_resource_sharer"]
 
 
 def _is_immutable(items: Iterable[Any]) -> bool:
@@ -32,6 +33,7 @@ def _is_immutable(items: Iterable[Any]) -> bool:
 class _Pickle:
     def __init__(self, obj: object, policy: SendPolicy) -> None:
         self.memos: list[Any] = []
+        self._earlier_key = _SHARER._key
         self.message = data, tensors = pickler.dumps(obj, policy, memos=self.memos)
         pieces = [it.owner for it in tensors[-int(data) :]] if data.isdigit() else [data]
         self.size = sum(map(len, pieces))
@@ -44,8 +46,12 @@ class _Pickle:
     def discard(self) -> None:
         """For one that is never sent. A copy of a pipe's end would keep that pipe open for good."""
         for it in () if self.is_reusable else self._objects():
-            if type(it) is resource_sharer.DupFd:
+            # One that the program has made itself is still to be sent.
+            if type(it) is resource_sharer.DupFd and self._has_made(*vars(it)["_id"]):
                 os.close(it.detach())
+
+    def _has_made(self, address: object, key: int) -> bool:
+        return bool(address == _SHARER._address and key > self._earlier_key)
 
     def mutable(self) -> set[int]:
         """The ids of such objects in it. The memo keeps them alive."""
