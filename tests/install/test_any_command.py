@@ -79,6 +79,11 @@ def test_what_python_can_run_stays_python_s():
         assert tensorhop("run", name).stdout == "tensorhop\n"
 
 
+def test_another_languages_import_does_not_make_it_python():
+    script("job", "#!/bin/cat\nimport Pkg\n")
+    assert "import Pkg" in tensorhop("run", "./job").stdout
+
+
 def test_a_folder_hides_a_command_only_if_it_is_a_program():
     Path("echo").mkdir()
     assert tensorhop("run", "echo", "a").stdout == "a\n"

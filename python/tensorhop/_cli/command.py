@@ -13,6 +13,8 @@ from typing import NamedTuple, NoReturn
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 _SHELL_SUFFIXES = (".sh", ".bash")
+# Python may also be started by one of these, as by the shell lines that pip writes.
+_LAUNCHERS = re.compile(rb"\b(\w*sh|uvx?|pipx|pixi|poetry|hatch|pdm|conda|pypy\d*)\b")
 _LARGEST_SCRIPT = 16 << 20
 # As a shell has them.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
@@ -112,8 +114,7 @@ def _is_another_language(path: str) -> bool:
         return False
     head = _head(path)
     if head.startswith(b"#!"):
-        # Python may also be started by `uv run`, or by the shell lines that pip writes.
-        return b"python" not in head and not _imports_a_module(path)
+        return b"python" not in head and not (_LAUNCHERS.search(head) and _imports_a_module(path))
     return head.startswith(b"\x7fELF") or path.endswith(_SHELL_SUFFIXES)
 
 

@@ -1,6 +1,7 @@
 """Running a job as a child, in such a way that nobody can tell from the job's signals or status."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -14,10 +15,10 @@ from ... import _libc
 from ..command import Command, Refusal
 
 _PR_SET_PDEATHSIG = 1
-_PASSED_ON = signal.valid_signals() - {
+_PASSED_ON = set(map(int, signal.valid_signals())) - {
     # These act on this process, or tell of its own doings.
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
-    *(signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
+    *(signal.SIGCONT, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
 }
 # It starts with those signals blocked, and is asked whether it has one too.
 _WITNESS = """\
@@ -84,6 +85,16 @@ def _reap(job: int) -> int | None:
     return None
 
 
+def _next_signal(awaited: set[int], seconds: float) -> int:
+    """0 if none came. `signal.sigtimedwait` makes one up if it is stopped for longer than that."""
+    mask = (ctypes.c_uint64 * 16)(sum(1 << number - 1 for number in awaited))
+    timeout = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
+    try:
+        return _libc.call("sigtimedwait", mask, None, timeout)
+    except (BlockingIOError, InterruptedError):
+        return 0
+
+
 def run(command: Command, look: Callable[[int], float]) -> int:
     """Return its status. Meanwhile `look` gets its pid, and says how soon it wants that again."""
     awaited, parent = {*_PASSED_ON, signal.SIGCHLD}, os.getpid()
@@ -94,8 +105,7 @@ def run(command: Command, look: Callable[[int], float]) -> int:
         _become(command, parent, mask, on_child_end)
     _leave_descriptors_to_the_job()
     while (status := _reap(job)) is None:
-        found = signal.sigtimedwait(awaited, look(job))
-        if found and (number := found.si_signo) in _PASSED_ON:
+        if (number := _next_signal(awaited, look(job))) in _PASSED_ON:
             with contextlib.suppress(OSError):
                 if not witness.has_had(number) or os.getpgid(job) != os.getpgrp():
                     os.kill(job, number)
