@@ -3,6 +3,7 @@
 //! While Python before 3.14 exits, it ends any other thread that wants the GIL with `pthread_exit`.
 //! That unwinds the stack, which aborts if this module has called the Python code that was running, such
 //! as a `__reduce__`. So a thread that has used this module sleeps for good instead, as in later Pythons.
+//! A `longjmp` on the thread, as after an error in libjpeg, makes glibc forget that handler.
 
 use std::ffi::{c_int, c_void};
 

@@ -95,6 +95,17 @@ pub(super) fn throttlings() -> u64 {
     folders("cpu").into_iter().filter_map(|(_, folder)| count(folder)).sum()
 }
 
+/// How many more threads those groups allow. `None` if they have no limit.
+pub(super) fn room_for_threads() -> Option<u64> {
+    let _gate = Gate::enter();
+    let room = |folder: PathBuf| {
+        Some(
+            number(&folder.join("pids.max"))?.saturating_sub(number(&folder.join("pids.current"))?),
+        )
+    };
+    folders("pids").into_iter().filter_map(|(_, folder)| room(folder)).min()
+}
+
 /// The least `measure` among the groups that allow less than the machine has.
 fn least(measure: fn(&Group) -> Option<u64>) -> Option<u64> {
     // A child forked meanwhile would be left with an open file.

@@ -13,9 +13,12 @@ use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, channel};
 
+use rustix::process::{Resource, getrlimit};
+use rustix::system::sysinfo;
+
 use super::crowding::Usage;
 use super::fork::{self, Guarded};
-use super::{libraries, limits, millis, spawn};
+use super::{cgroup, libraries, limits, millis, spawn};
 
 const LOOK_MS: u64 = 20;
 /// A process is judged by at least this much processor time.
@@ -81,13 +84,13 @@ fn team_for(path: &CStr) -> Option<(Parallel, c_uint)> {
     }
 }
 
-/// Whether this many more threads can run at once.
-fn has_room_for(threads: c_uint) -> bool {
-    let start = |_| {
-        let (keeper, end) = channel::<()>();
-        spawn("tensorhop-omp", move || _ = end.recv()).map(|()| keeper)
-    };
-    (0..threads).map(start).collect::<Result<Vec<_>, _>>().is_ok()
+/// Whether the limits on threads are far off. Other processes share them, so a trial could harm those.
+fn has_room_for_threads() -> bool {
+    const MARGIN: u64 = 512;
+    // The machine's threads are at least as many as this user's.
+    let of_user =
+        getrlimit(Resource::Nproc).current.map(|most| most.saturating_sub(sysinfo().procs.into()));
+    of_user.into_iter().chain(cgroup::room_for_threads()).all(|room| room >= MARGIN)
 }
 
 fn park_team() -> Option<Sender<()>> {
@@ -107,8 +110,8 @@ fn park_team() -> Option<Sender<()>> {
     let teams = Vec::from_iter(
         libraries::loaded().into_iter().filter(is_gomp).filter_map(|it| team_for(&it)),
     );
-    // It does so too if a limit refuses a thread. The trial's own threads may not have ended by then.
-    if teams.is_empty() || !has_room_for(2 * teams.iter().map(|team| team.1).sum::<c_uint>()) {
+    // It does so too if a limit refuses a thread.
+    if teams.is_empty() || !has_room_for_threads() {
         return None;
     }
     let (keeper, end) = channel();
