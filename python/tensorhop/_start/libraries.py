@@ -164,4 +164,7 @@ FORGETFUL = (
     *(f"sklearn.ensemble._hist_gradient_boosting.{name}" for name in ("grower", "splitting")),
 )
 # Those that notice a new pid by themselves, whoever calls them.
-SELF_CHECKING = ("filelock._core._fork", "fsspec.spec", "multiprocessing.heap", "tempfile")
+SELF_CHECKING = (
+    *("filelock._api", "filelock._core._fork", "filelock._read_write"),
+    *("fsspec.spec", "multiprocessing.heap", "tempfile"),
+)
