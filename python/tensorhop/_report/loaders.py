@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from .. import _native
+from .._on_drop import OnDrop
 from .._patch.registry import TIMED_LOADERS
 from . import channels, places
 
@@ -50,7 +51,7 @@ def _timing_the_start(standard: Any) -> Any:
         if isinstance(iterator, TIMED_LOADERS.original("_BaseDataLoaderIter")):
             if id(iterator) not in _timed:
                 _timed.add(id(iterator))
-                weakref.finalize(iterator, _forget, id(iterator)).atexit = False
+                OnDrop(iterator, _forget, id(iterator))
             _native.time_epoch(id(iterator), meter)
         return iterator
 
