@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 class Naps:
     def __getitem__(self, index):
         loading.set()
-        time.sleep(0.01)
+        # Between batches PyTorch itself can abort a thread at exit, with or without tensorhop.
+        while True:
+            time.sleep(0.01)
 
 
 class SlowToEnd:
