@@ -4,11 +4,11 @@ import os
 import signal
 import time
 
-import psutil
 import pytest
 import tensorhop as package
 from support import DEADLINE, wait_until
 from support.command import tensorhop
+from support.processes import is_running
 from tensorhop._cli.isolation import Call, Failure, isolated
 
 
@@ -56,14 +56,8 @@ def test_an_isolated_call_that_hangs_is_ended():
 
 
 def test_an_isolated_call_leaves_no_descendant():
-    def is_over():
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     pid = isolated(DEADLINE, os.spawnlp, os.P_NOWAIT, "sleep", "sleep", "600")
-    wait_until(is_over, "the descendant's end")
+    wait_until(lambda: not is_running(pid), "the descendant's end")
 
 
 def test_a_partner_s_failure_ends_the_wait():

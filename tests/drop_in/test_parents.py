@@ -1,6 +1,5 @@
 """Which children end with their parent: those of executors, pools and `spawn`, and no others."""
 
-import contextlib
 import gc
 import operator
 import os
@@ -13,18 +12,13 @@ import pytest
 import tensorhop.multiprocessing as mp
 from support import DEADLINE, wait_until
 from support.heap_probes import descriptors
+from support.processes import is_running
 from support.routes import fork
 
 METHODS = ["fork", "spawn", "forkserver"]
 
 # It starts two children, one of them busy unless it is a pool's, and then a bystander, which
 # inherits all its descriptors. `slow` holds the children back before they can begin to watch.
-
-
-def is_running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize("moment", ["early", "late"])

@@ -1,6 +1,5 @@
 """Pools and executors: whatever happens to a task or a worker, the caller hears of it."""
 
-import contextlib
 import ctypes
 import errno
 import faulthandler
@@ -24,6 +23,7 @@ import tensorhop.multiprocessing as mp
 import torch
 from support import DEADLINE, kill, wait_until
 from support.heap_probes import MIB, descriptors, until_blocked, until_waiting, used
+from support.processes import is_running
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
 from tensorhop.multiprocessing import _parent_death
@@ -415,12 +415,6 @@ def keep_a_pool(pids):
     with fork.Pool(3):
         pids.put([worker.pid for worker in mp.active_children()])
         signal.pause()
-
-
-def is_running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_workers_end_when_the_owner_is_killed():

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import DEADLINE, wait_until
 from support.command import COMMAND, RUN, tensorhop
+from support.processes import is_running
 
 from .conftest import PROGRAMS
 
@@ -64,14 +65,7 @@ def test_killing_the_command_leaves_nothing(start):
     children = psutil.Process(job.pid).children()
     job.kill()
     job.communicate(timeout=DEADLINE)
-
-    def have_ended():
-        try:
-            return all(not it.is_running() or it.status() == "zombie" for it in children)
-        except psutil.NoSuchProcess:
-            return False
-
-    wait_until(have_ended, "the end of its children")
+    wait_until(lambda: not any(is_running(it.pid) for it in children), "the end of its children")
 
 
 def test_a_program_starts_as_without_it(programs, tmp_path):

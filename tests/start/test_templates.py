@@ -1,8 +1,8 @@
 """A template's life: when there is one, and what happens when it is killed, stopped or idle."""
 
-import psutil
 import pytest
 from support import wait_until
+from support.processes import is_running
 
 FIND = """
 import signal
@@ -101,13 +101,7 @@ def test_an_alarm_during_the_wait_for_it_is_raised(script):
 def test_it_ends_with_its_program(script, ending):
     output = script(f"warm_up(); print(keepers()[0].pid, template().pid); {ending}", FIND)
 
-    def is_gone(pid):
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(is_gone, map(int, output.split()))))
+    wait_until(lambda: not any(map(is_running, map(int, output.split()))))
 
 
 def test_starts_on_many_threads_share_one(script):

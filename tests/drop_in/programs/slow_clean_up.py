@@ -3,16 +3,9 @@
 import os
 import time
 
-import psutil
 import tensorhop.multiprocessing as mp
 from support import wait_until
-
-
-def is_over(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support.processes import is_running
 
 
 def work(index, pids, is_cleaning):
@@ -24,7 +17,7 @@ def work(index, pids, is_cleaning):
     except KeyboardInterrupt:
         if index == 0:
             is_cleaning.value = True
-            wait_until(lambda: is_over(pids[1]))
+            wait_until(lambda: not is_running(pids[1]))
             os.write(1, b"clean\n")
         else:
             wait_until(lambda: is_cleaning.value)
