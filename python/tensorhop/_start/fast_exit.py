@@ -126,9 +126,9 @@ class FastExit:
         sys.ps2 = _OnDrop(self.leave, status)
 
     def leave(self, status: int) -> None:
-        added = _native.shared_libraries()[self.shared_libraries :]
         # A daemon thread's objects must be left alone. Another library may need its destructors.
         is_alone = threading.active_count() == 1 and not _thread._count()
+        added = _native.shared_libraries()[self.shared_libraries :] if is_alone else []
         is_plain = is_alone and all(map(libraries.is_of_a_vetted_package, added))
         if not is_plain or self.has_preloaded or (objects := _to_finalize()) is None:
             gc.unfreeze()

@@ -9,7 +9,7 @@
 //! Without tensorhop, a queue's feeder thread has such a team, from its first copy of a tensor.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, channel};
 
@@ -101,15 +101,7 @@ fn park_team() -> Option<Sender<()>> {
     {
         return None;
     }
-    let is_gomp = |path: &CString| {
-        path.to_bytes()
-            .rsplit(|&it| it == b'/')
-            .next()
-            .is_some_and(|name| name.starts_with(b"libgomp"))
-    };
-    let teams = Vec::from_iter(
-        libraries::loaded().into_iter().filter(is_gomp).filter_map(|it| team_for(&it)),
-    );
+    let teams = Vec::from_iter(libraries::mapped(b"libgomp").iter().filter_map(|it| team_for(it)));
     // It does so too if a limit refuses a thread.
     if teams.is_empty() || !has_room_for_threads() {
         return None;
