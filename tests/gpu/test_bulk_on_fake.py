@@ -51,6 +51,10 @@ def test_new_workers_use_the_chunks_that_are_registered_already(on_fake):
     on_fake("bulk_on_fake:epochs")
 
 
+def test_forked_workers_keep_no_batch_that_was_dropped_before_they_started(on_fake):
+    on_fake("pinned_epochs.py")
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("queues", ["torch", "tensorhop"])
 def test_a_pin_thread_copies_only_what_is_not_its_alone(on_fake, method, queues):

@@ -55,7 +55,7 @@ mod _native {
         sync::primitives::{Barrier, Condition, Storage, WaitSlot},
         sync::semlock::{SemLock, mark_exiting},
         torch::cuda::{
-            Capture, call_in_loans, is_read_only_on_device, pool_allocation_id,
+            Capture, call_in_loans, is_read_only_on_device, pool_allocation_id, release_dropped,
             set_all_captures_announced,
         },
         torch::exchange::Exchange,

@@ -20,7 +20,7 @@ pub use crate::cuda::chunk::is_read_only as is_read_only_on_device;
 pub use crate::cuda::exit::{after_send as after_cuda_send, finish as finish_cuda};
 pub use crate::cuda::guard::{install as watch_forks, is_initialised as cuda_is_initialised};
 pub use crate::cuda::stream::{Stream, is_pinned, pool_allocation_id};
-pub use crate::cuda::upkeep::call_in_loans;
+pub use crate::cuda::upkeep::{call_in_loans, during_call as release_dropped};
 pub use crate::deadline::{Deadline, MemoryWait, Runtime};
 pub use crate::heap::members::exit::mark_exiting;
 pub use crate::heap::members::status::{Operation, ShownWait, set_name};

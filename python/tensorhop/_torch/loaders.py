@@ -28,22 +28,27 @@ def is_worth_pinning(size: int) -> bool:
     return _feeds_pin_thread and size >= _LEAST_BYTES
 
 
-def _is_called_by_pinning_loader() -> bool:
+def _is_pinning_worker() -> bool:
+    """Whether the child that is being started is such a loader's."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_qualname != "_MultiProcessingDataLoaderIter.__init__":
         frame = frame.f_back
-    return bool(frame and getattr(frame.f_locals.get("self"), "_pin_memory", False))
+    pins = frame and getattr(frame.f_locals.get("self"), "_pin_memory", False)
+    return bool(pins) and _wrap_pin_thread()
 
 
 def before_start() -> bool:
     """Call this as a child is started. It says whether that is such a loader's worker."""
-    return "torch" in sys.modules and _is_called_by_pinning_loader() and _wrap_pin_thread()
+    if is_worker := "torch" in sys.modules and _is_pinning_worker():
+        # Otherwise it would allocate beside the last epoch's batches, which nobody has released.
+        _native.release_dropped()
+    return is_worker
 
 
 def after_start(is_worker: bool | None = None) -> None:
     """Call this in the child. A forked one can tell for itself."""
     global _feeds_pin_thread
-    _feeds_pin_thread = before_start() if is_worker is None else is_worker
+    _feeds_pin_thread = _is_pinning_worker() if is_worker is None else is_worker
 
 
 def _is_plain_tuple(item: object) -> bool:
@@ -78,6 +83,7 @@ class _PinningQueue:
         self._queue = queue
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
+        _native.release_dropped()
         result = self._queue.get(*args, **kwargs)
         for tensor in _lone_tensors(result):
             if (

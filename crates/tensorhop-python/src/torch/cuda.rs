@@ -34,6 +34,12 @@ pub fn is_read_only_on_device(address: usize) -> bool {
     raw::is_read_only_on_device(address)
 }
 
+/// Takes dropped CUDA and pinned memory a step towards its release, as every `put` and `get` does.
+#[pyfunction]
+pub fn release_dropped(py: Python<'_>) {
+    py.detach(raw::release_dropped);
+}
+
 /// See `raw::call_in_loans`.
 #[pyfunction]
 pub fn call_in_loans(py: Python<'_>) -> PyResult<()> {

@@ -406,19 +406,16 @@ pub(crate) fn pin(lease: &Lease, deadline: &Deadline<'_>) -> Result<()> {
     chunk_of(lease).map_or(Ok(()), |chunk| chunk.register(deadline))
 }
 
-/// The same block at a pinned address, if it is a [batch](Class::Batches) and CUDA is in use.
+/// The same block at a pinned address, with a hold of its own, if it is a [batch](Class::Batches) and CUDA
+/// is in use.
 pub(crate) fn pinned_twin(lease: &Lease, deadline: &Deadline<'_>) -> Option<Lease> {
     let is_fit =
         |chunk: &Arc<Chunk>| chunk.purpose.class == Class::Batches && device::has_context();
     let chunk = chunk_of(lease).filter(is_fit)?;
-    chunk.register(deadline).or_report("a batch could not be pinned where it lies")?;
-    let (hold, start) = (lease.hold().clone(), chunk.pinned_at()?);
-    Some(Lease::new(
-        hold,
-        chunk,
-        MemorySpace::Pinned,
-        (start + lease.hold().offset() as usize, lease.len),
-    ))
+    let hold = chunk.register(deadline).and_then(|()| lease.hold().duplicate(deadline));
+    let hold = hold.or_report("a batch could not be pinned where it lies")?;
+    let address = chunk.pinned_at()? + hold.offset() as usize;
+    Some(Lease::new(hold, chunk, MemorySpace::Pinned, (address, lease.len)))
 }
 
 /// The same, unless that would initialise CUDA or make a context, which the program did not ask for.

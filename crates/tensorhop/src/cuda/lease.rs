@@ -122,6 +122,8 @@ impl Drop for Lease {
             (MemorySpace::Pinned, Err(_)) => {}
             (MemorySpace::Pinned, _) if !device::is_in_use() => {}
             _ => {
+                // A child could never end the lease, and would keep the block for its whole life.
+                claim.hold.keep_from_children_if_alone();
                 claim._counted = self.backlog.take().map(|it| Counted::new(it, claim.hold.size()));
                 sys::lock(RETIRING.get()).unrecorded.push(claim);
             }

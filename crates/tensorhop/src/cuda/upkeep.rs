@@ -62,7 +62,7 @@ pub(crate) fn activate() {
 
 /// The share of the work that every `put`, `get` and allocation does.
 #[inline]
-pub(crate) fn during_call() {
+pub fn during_call() {
     #[cold]
     fn work() {
         release::advance();

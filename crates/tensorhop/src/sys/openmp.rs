@@ -28,6 +28,7 @@ const CROWDED_MICROS: u64 = 10_000;
 const ALONE_MICROS: u64 = 30_000;
 /// The team ends after this long with no sign of a crowd.
 const ALONE_MS: u64 = 1000;
+const RETRY_MS: u64 = 1000;
 
 type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 
@@ -36,6 +37,8 @@ struct State {
     /// That of the thread which took the last sample.
     thread: Usage,
     crowded_at: u64,
+    /// A try reads all the mappings, so a failed one is not repeated before this.
+    next_try_at: u64,
     /// The fork generation of the process that has the team, which ends when this is dropped.
     team: Option<(u32, Sender<()>)>,
 }
@@ -52,13 +55,15 @@ impl State {
             self.team = None;
         }
         let has_helpers = 3 * own.micros < 2 * sample.micros;
-        self.team.is_none() && has_helpers && sample.is_preempted_every(CROWDED_MICROS)
+        let may_try = self.team.is_none() && now >= self.next_try_at;
+        may_try && has_helpers && sample.is_preempted_every(CROWDED_MICROS)
     }
 }
 
 const NOTHING: Usage = Usage { micros: 0, preemptions: 0 };
-static STATE: Guarded<State> =
-    Guarded::new(State { process: NOTHING, thread: NOTHING, crowded_at: 0, team: None });
+const AT_START: State =
+    State { process: NOTHING, thread: NOTHING, crowded_at: 0, next_try_at: 0, team: None };
+static STATE: Guarded<State> = Guarded::new(AT_START);
 static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
 
 /// For a copy of libgomp: how to start a team, and how large one takes it past the number of cores.
@@ -138,6 +143,7 @@ fn look(now: u64) {
     }
     (state.process, state.thread) = (process, thread);
     if state.judge(now, sample, own) {
+        state.next_try_at = now + RETRY_MS;
         // Not under the lock: the loader has one of its own, which it holds around constructors.
         drop(state);
         let team = park_team();
@@ -158,7 +164,7 @@ mod tests {
     fn with_team_of(generation: u32) -> (State, Receiver<()>) {
         let (keeper, end) = channel();
         let team = Some((generation, keeper));
-        (State { process: NOTHING, thread: NOTHING, crowded_at: 0, team }, end)
+        (State { team, ..AT_START }, end)
     }
 
     #[test]

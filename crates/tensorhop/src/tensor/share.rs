@@ -231,7 +231,8 @@ pub fn pinned_twin(view: &View, deadline: &Deadline<'_>) -> Result<Option<Tensor
     let is_alone = || {
         // The message that brought it may not have been released yet.
         lease.hold().heap().before_sleep();
-        lease.hold().block().refs.get() == 1
+        // Its own hold, and that of the tensor whose twin it is.
+        lease.hold().block().refs.get() == 2
     };
     let is_alone = deadline.detach(|| {
         // The caller's thread may never sleep in another call.

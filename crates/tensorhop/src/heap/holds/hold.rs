@@ -126,6 +126,12 @@ impl Hold {
         self.set_inherited(false);
     }
 
+    /// The same, unless this has a clone, which a child may need.
+    pub(crate) fn keep_from_children_if_alone(&self) {
+        let slot = &mut self.heap.local_holds.lock().slots[self.slot as usize];
+        slot.is_inherited &= slot.users > 1;
+    }
+
     pub(in crate::heap) fn set_inherited(&self, is_inherited: bool) {
         self.heap.local_holds.lock().slots[self.slot as usize].is_inherited = is_inherited;
     }
