@@ -58,3 +58,27 @@ def test_identities_sharing_and_reducers_still_count(pipe, monkeypatch):
     monkeypatch.setitem(copyreg.dispatch_table, np.int64, lambda _: (str, ()))
     here.send([np.int64(1)])
     assert there.recv() == [""]
+
+
+class Record:
+    def __init__(self, number):
+        if number % 3:
+            self.number, self.me = number, self
+
+
+class WithSlots(Record):
+    __slots__ = ("number",)
+
+
+class WithState(Record):
+    def __getstate__(self):
+        return {"state": "own"}
+
+
+@pytest.mark.parametrize("cls", [Record, WithSlots, WithState])
+def test_many_instances_give_the_very_bytes_that_pickle_does(pipe, cls):
+    here, there = pipe
+    records = [cls(number) for number in range(40)]
+    records[30].__reduce_ex__ = lambda _: (str, ())
+    here.send(records)
+    assert there.recv_bytes() == pickle.dumps(records, 5)
