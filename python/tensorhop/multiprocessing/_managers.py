@@ -16,7 +16,23 @@ if MANAGERS.fits():
     managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
 
 
-def start(ctx: Any) -> managers.SyncManager:
-    manager = managers.SyncManager(serializer=_SERIALIZER if MANAGERS.fits() else "pickle", ctx=ctx)
+def _lingering_client(address: Any, authkey: bytes) -> connection.Connection:
+    """One that closes only when it is dropped.
+
+    A server answers `shutdown` twice. If its client is quick enough to have closed in between, it
+    formats a traceback for nobody, which takes as long as the rest of its exit.
+    """
+    end = connection.Client(address, authkey=authkey)
+    vars(end)["close"] = lambda: None
+    return end
+
+
+def start(ctx: Any) -> Any:
+    serializer = _SERIALIZER if MANAGERS.fits() else "pickle"
+    manager: Any = managers.SyncManager(serializer=serializer, ctx=ctx)
+    usual = manager._Client
+    # `start` gives this one to its finalizer.
+    manager._Client = _lingering_client if serializer is _SERIALIZER else usual
     manager.start()
+    manager._Client = usual
     return manager
