@@ -24,8 +24,8 @@ _OWNERS = {
 }
 
 
-def show_name(_module: object = None) -> None:
-    _native.set_name(str(current_process().name).encode(errors="replace").decode())
+def show_name() -> None:
+    _native.set_name(current_process().name)
 
 
 def _mark_exiting() -> None:
@@ -43,14 +43,14 @@ def _mark_exiting() -> None:
 
 
 def _follow_children(util: Any) -> None:
-    def mark_at_exit(_module: object = None) -> None:
+    def begin_child(_module: object = None) -> None:
+        show_name()
         util.Finalize(None, _mark_exiting, exitpriority=-sys.maxsize)
 
     # A forked child drops the finalizers that it inherits.
-    util.register_after_fork(_native, show_name)
-    util.register_after_fork(_native, mark_at_exit)
+    util.register_after_fork(_native, begin_child)
     if parent_process() is not None:
-        mark_at_exit()
+        begin_child()
 
 
 @functools.cache

@@ -35,11 +35,3 @@ def thread_names() -> dict[int, bytes]:
     """This process's, by their ids."""
     names = {int(thread): read(f"self/task/{thread}/comm") for thread in threads("self")}
     return {thread: name.strip() for thread, name in names.items() if name}
-
-
-def has_other_threads() -> bool:
-    """In one call: the folder has a link for each thread, and two of its own."""
-    try:
-        return os.stat("/proc/self/task").st_nlink != 3
-    except OSError:
-        return False

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import select
 import signal
 import subprocess
@@ -137,6 +138,19 @@ def test_ctrl_c_ends_the_wait_and_tears_nothing():
 
 def test_a_signal_while_the_reader_spins_ends_its_wait(programs):
     programs.run("alarm_in_recv.py")
+
+
+def test_a_pipe_blocks_is_not_inherited_and_fails_as_the_standard_one_does(programs):
+    here, there = mp.Pipe()
+    assert all(os.get_blocking(it.fileno()) for it in (here, there))
+    assert not any(os.get_inheritable(it.fileno()) for it in (here, there))
+    programs.call(make_pipes_until_refused)
+
+
+def make_pipes_until_refused():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with pytest.raises(OSError, match=r"^\[Errno 24\] Too many open files$"):
+        _kept = [mp.Pipe() for _ in range(64)]
 
 
 def test_unread_messages_go_with_the_pipe():

@@ -61,7 +61,7 @@ mod _native {
         torch::exchange::Exchange,
         torch::reading::{forget_readers, keep_for_readers},
         torch::storage::swap_memory,
-        transport::pipes::{read_message, write_bytes, write_pickle, write_small},
+        transport::pipes::{read_message, socket_pair, write_bytes, write_pickle, write_small},
         transport::small::load_small,
         transport::tickets::{
             Anchor, ChildKeeper, Heap, has_heap, home, inherit, receive, send, send_pickle, spend,
@@ -82,6 +82,12 @@ mod _native {
     #[pyfunction]
     fn cores() -> usize {
         std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    /// For a fork handler: Python code would cost each fork a copy of every page that it touches.
+    #[pyfunction]
+    fn call_if_own_threads(function: &Bound<'_, PyAny>) -> PyResult<()> {
+        raw::has_started_a_thread().then(|| function.call0()).transpose().map(drop)
     }
 
     #[pyfunction]

@@ -54,6 +54,7 @@ pub use crate::sys::lock;
 pub use crate::sys::openmp::suit_openmp_to_crowding;
 pub use crate::sys::pages::discard_before_free;
 pub use crate::sys::pipes::{read_without_waiting, spin_until_readable};
+pub use crate::sys::threads::has_started_a_thread;
 pub use crate::tensor::layout::{Dims, Layout};
 pub use crate::tensor::memory::Memory;
 pub use crate::tensor::plan::Plan;

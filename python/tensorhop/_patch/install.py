@@ -94,9 +94,8 @@ def _plant(patch: Patch, targets: dict[str, str]) -> None:
 
         def stub(*args: Any, **kwargs: Any) -> Any:
             # A destructor can call it when nothing can be imported any more.
-            if (is_finalizing() and not load.cache_info().currsize) or load() is None:
-                return standard(*args, **kwargs)
-            return find(load())(*args, **kwargs)
+            module = None if is_finalizing() and not load.cache_info().currsize else load()
+            return (find(module) if module else standard)(*args, **kwargs)
 
         return stub
 

@@ -42,4 +42,4 @@ def follow_parent(reason: str | None) -> None:
 
 
 def heap_serves() -> bool:
-    return obstacle() is None
+    return _native.has_heap() or obstacle() is None

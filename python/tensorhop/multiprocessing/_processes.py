@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from multiprocessing import context, current_process, reduction
+from types import FunctionType
 from typing import Any
 
 from .. import _activity, _imports, _native
@@ -60,7 +61,7 @@ def share_heap_with_children() -> None:
     _imports.when_imported("torch", _follow_loaders)
 
 
-def _forks(process: Any) -> bool:
+def starts_by_fork(process: Any) -> bool:
     if isinstance(process, context.Process):
         default: Any = context._default_context
         return bool((default._actual_context or default._default_context)._name == "fork")
@@ -74,16 +75,17 @@ def _die_with_parent(pipe: ParentPipe, work: Any, /, *args: Any, **kwargs: Any) 
 
 def _tie_if_standard_worker(process: Any) -> None:
     """That of an executor which is not on the engine ends with its parent as the engine's do."""
-    target = getattr(process, "_target", None)
-    if target is not None and target is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
+    if (target := process._target) is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
         (pipe := ParentPipe.for_child()).hold_for(process)
         process._target = functools.partial(_die_with_parent, pipe, target)
 
 
 def start(process: Any, standard: Callable[[Any], None]) -> None:
     _include(process)
-    _tie_if_standard_worker(process)
-    if _forks(process):
+    target = getattr(process, "_target", None)
+    if type(target) is FunctionType and target.__name__ == "_process_worker":
+        _tie_if_standard_worker(process)
+    if starts_by_fork(process):
         return standard(process)
     with _imports.loaded("_start.spawning").of(process):
         standard(process)

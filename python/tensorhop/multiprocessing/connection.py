@@ -202,7 +202,11 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
     anchor, wanted = _native.Anchor() if heap_serves() else None, by_value.for_messages(ctx)
-    first, second = connection.Pipe(duplex)
+    # The standard one spends half of its time on socket objects, which it then throws away.
+    if duplex and getattr(connection.Pipe, "__globals__", None) is vars(connection):
+        first, second = map(_Standard, _native.socket_pair())
+    else:
+        first, second = connection.Pipe(duplex)
     return _adopt(first, anchor, wanted), _adopt(second, anchor, wanted)
 
 

@@ -1,7 +1,6 @@
 """A loader's next workers fill the pinned memory that the last epoch's batches have left."""
 
-import tensorhop
-import tensorhop.multiprocessing
+import tensorhop.multiprocessing  # noqa: F401 - the import alone
 import torch
 from pinning_loader import stand_in_for_cuda
 from support.fake_cuda import calls

@@ -77,6 +77,6 @@ impl Wait {
 }
 
 #[pyfunction]
-pub fn set_name(name: &str) {
-    raw::set_name(name);
+pub fn set_name(name: &Bound<'_, PyAny>) -> PyResult<()> {
+    name.str().map(|name| raw::set_name(&name.to_string_lossy()))
 }

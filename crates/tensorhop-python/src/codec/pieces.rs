@@ -76,8 +76,8 @@ impl<'py> Piece<'py> {
 }
 
 impl<'py> Pieces<'py> {
-    pub fn new(pieces: &Bound<'py, PyList>) -> PyResult<Self> {
-        pieces.iter().map(Piece::new).collect::<PyResult<_>>().map(Self)
+    pub fn new(pieces: impl IntoIterator<Item = Bound<'py, PyAny>>) -> PyResult<Self> {
+        pieces.into_iter().map(Piece::new).collect::<PyResult<_>>().map(Self)
     }
 
     pub fn size(&self) -> usize {

@@ -4,6 +4,8 @@
 //! holds a ticket. A reader with the same heap redeems it, and gets the whole message there. Any other
 //! gets the rest through the pipe: see the library's `link/handoff.rs`.
 
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
@@ -14,7 +16,7 @@ use tensorhop::raw::{self, Deadline, Draft, Handoff, Operation};
 
 use super::small;
 use super::tickets::Anchor;
-use super::wire::End;
+use super::wire::{self, End};
 use crate::arrays::type_tags::OWN_BLOCK_BYTES;
 use crate::codec::pieces::{HeapPickle, Pieces};
 use crate::codec::{decode, sending};
@@ -29,6 +31,13 @@ const TICKET_BYTES: usize = 24;
 /// The opcode that drops the string.
 const AFTER_TICKET: &[u8] = b"0";
 const START_BYTES: usize = BEFORE_TICKET.len() + TICKET_BYTES + AFTER_TICKET.len();
+
+/// The descriptors of a duplex pipe.
+#[pyfunction]
+pub fn socket_pair(py: Python<'_>) -> PyResult<[i32; 2]> {
+    let ends = UnixStream::pair().map_err(|error| wire::os_error(py, &error))?;
+    Ok(<[_; 2]>::from(ends).map(IntoRawFd::into_raw_fd))
+}
 
 /// Sends the pieces of a pickle. The pipe's `anchor` keeps a large one if this process dies.
 #[pyfunction]
@@ -100,6 +109,6 @@ pub fn write_small(fd: u32, object: &Bound<'_, PyAny>) -> PyResult<bool> {
 /// Sends a buffer as it is.
 #[pyfunction]
 pub fn write_bytes(fd: u32, buffer: Bound<'_, PyAny>) -> PyResult<()> {
-    let (py, pieces) = (buffer.py(), Pieces::new(&PyList::new(buffer.py(), [buffer])?)?);
+    let (py, pieces) = (buffer.py(), Pieces::new([buffer])?);
     End::new(py, fd, Operation::Send).write(Some(pieces.size()), pieces.slices())
 }

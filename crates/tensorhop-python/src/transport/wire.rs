@@ -16,24 +16,31 @@ use tensorhop::raw::{self, Operation, ShownWait};
 const IS_HUGE: i32 = -1;
 /// The standard library writes up to this much at once, with the length.
 const ONE_WRITE: usize = 4 + (16 << 10);
+const JOINED: usize = 1024;
+
+/// As Python's own calls raise it, with the number and its text.
+pub fn os_error(py: Python<'_>, error: &io::Error) -> PyErr {
+    let number = error.raw_os_error().unwrap_or_default();
+    let text = py.import("os").and_then(|os| os.call_method1("strerror", (number,)));
+    text.map_or_else(|other| other, |text| PyOSError::new_err((number, text.unbind())))
+}
 
 /// A connection's descriptor, for the length of one call, during which `top` shows the wait.
 pub struct End<'py> {
     py: Python<'py>,
     file: ManuallyDrop<File>,
-    may_spin: bool,
+    home: Option<Arc<raw::Heap>>,
     _shown: Option<ShownWait<Arc<raw::Heap>>>,
 }
 
 impl<'py> End<'py> {
     pub fn new(py: Python<'py>, fd: u32, operation: Operation) -> Self {
         let home = raw::existing_home();
-        let may_spin = home.as_ref().is_some_and(|heap| heap.has_a_core_each());
-        let _shown = home.map(|heap| ShownWait::new(heap, operation, fd));
+        let _shown = home.clone().map(|heap| ShownWait::new(heap, operation, fd));
         // SAFETY: it is never closed from here. If another thread closes it, a call fails or uses
         // whatever has the number next, as with `os.read`.
         let file = unsafe { File::from_raw_fd(fd.min(i32::MAX as u32) as i32) };
-        Self { py, file: ManuallyDrop::new(file), may_spin, _shown }
+        Self { py, file: ManuallyDrop::new(file), home, _shown }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -48,11 +55,7 @@ impl<'py> End<'py> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {
                     self.py.check_signals()?
                 }
-                Err(error) => {
-                    let number = error.raw_os_error().unwrap_or_default();
-                    let text = self.py.import("os")?.call_method1("strerror", (number,))?;
-                    return Err(PyOSError::new_err((number, text.unbind())));
-                }
+                Err(error) => return Err(os_error(self.py, &error)),
                 Ok(count) => return Ok(count),
             }
         }
@@ -88,17 +91,18 @@ impl<'py> End<'py> {
 
     /// Waits for the next message, and reads its length.
     pub fn length(&self) -> PyResult<usize> {
-        let (fd, mut header, mut filled) = (self.fd(), [0; 4], 0);
-        if self.may_spin {
-            filled = self.call(|_| {
-                let read = raw::read_without_waiting(fd, &mut header)?;
-                Ok(read.unwrap_or_else(|| {
-                    raw::spin_until_readable(fd);
-                    0
-                }))
-            })?;
-        }
-        if self.may_spin && filled == 0 {
+        let (fd, home, mut header) = (self.fd(), &self.home, [0; 4]);
+        let filled = self.call(|_| {
+            if !home.as_ref().is_some_and(|heap| heap.has_a_core_each()) {
+                return Ok(0);
+            }
+            let read = raw::read_without_waiting(fd, &mut header)?;
+            Ok(read.unwrap_or_else(|| {
+                raw::spin_until_readable(fd);
+                0
+            }))
+        })?;
+        if filled == 0 {
             // A signal that came meanwhile would not interrupt the read.
             self.py.check_signals()?;
         }
@@ -116,15 +120,20 @@ impl<'py> End<'py> {
         len: Option<usize>,
         parts: impl IntoIterator<Item = &'a [u8]>,
     ) -> PyResult<()> {
-        let mut header = SmallVec::<[u8; 12]>::new();
+        let mut start = SmallVec::<[u8; JOINED]>::new();
         match len.map(|len| (len as u64, i32::try_from(len))) {
-            Some((_, Ok(short))) => header.extend(short.to_be_bytes()),
+            Some((_, Ok(short))) => start.extend(short.to_be_bytes()),
             Some((len, _)) => {
-                header.extend(IS_HUGE.to_be_bytes().into_iter().chain(len.to_be_bytes()))
+                start.extend(IS_HUGE.to_be_bytes().into_iter().chain(len.to_be_bytes()))
             }
             None => {}
         }
-        let mut slices = SmallVec::<[_; 2]>::from_iter([IoSlice::new(&header)]);
+        // `writev` costs more than a copy of a short message does.
+        let mut parts = parts.into_iter().peekable();
+        while let Some(part) = parts.next_if(|_| len.is_some_and(|len| 4 + len <= JOINED)) {
+            start.extend_from_slice(part);
+        }
+        let mut slices = SmallVec::<[_; 2]>::from_iter([IoSlice::new(&start)]);
         for part in parts {
             slices.push(IoSlice::new(part));
         }
@@ -134,7 +143,10 @@ impl<'py> End<'py> {
         loop {
             // A long message's length goes first, so that the reader wakes while the rest is copied.
             let now = if std::mem::take(&mut is_long) { &unwritten[..1] } else { &*unwritten };
-            let count = self.call(|mut file| file.write_vectored(now))?;
+            let count = self.call(|mut file| match now {
+                [only] => file.write(only),
+                _ => file.write_vectored(now),
+            })?;
             IoSlice::advance_slices(&mut unwritten, count);
             if unwritten.is_empty() {
                 return Ok(());

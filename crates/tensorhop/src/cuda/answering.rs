@@ -50,7 +50,7 @@ pub(crate) fn listen(heap: &Arc<Heap>, deadline: &Deadline<'_>) -> Result<BlockI
     heap.park(hold.id(), &[theirs.as_fd()], deadline)?;
     let fresh = Listener { hold, socket: Arc::new(Kept::new(ours)?), used_at: sys::millis() };
     let (heap, socket, id) = (heap.clone(), fresh.socket.clone(), fresh.hold.id());
-    sys::spawn("tensorhop-loans", move || serve(&heap, &socket))
+    sys::threads::spawn("tensorhop-loans", move || serve(&heap, &socket))
         .during("start the thread that answers for CUDA loans")?;
     // Another thread may have been quicker. `fresh` is then dropped outside the lock.
     let mut listeners = sys::lock(LISTENERS.get());

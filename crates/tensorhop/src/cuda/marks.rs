@@ -132,7 +132,7 @@ fn request(gpu: &'static Gpu) -> Result<Outcome> {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => {
             let (inbox, requests) = mpsc::channel();
-            sys::spawn("tensorhop-cuda", move || serve(gpu, requests))
+            sys::threads::spawn("tensorhop-cuda", move || serve(gpu, requests))
                 .during("start the thread that waits for the device")?;
             entry.insert((inbox, outcome.clone()))
         }

@@ -127,7 +127,8 @@ impl Offer {
             }
             drop((listener, bell, running));
         };
-        sys::spawn("tensorhop-name", serve).during("start the thread that serves a name")?;
+        sys::threads::spawn("tensorhop-name", serve)
+            .during("start the thread that serves a name")?;
         Ok(offer)
     }
 

@@ -151,6 +151,9 @@ extern "C" fn prepare() {
     }
     DEPTH.set(DEPTH.get() + 1);
     run(|hooks| hooks.prepare);
+    // A large request has malloc merge its free lists. Each child would otherwise do that again, and
+    // copy every page that has a chunk of theirs.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(32 << 10)));
 }
 
 extern "C" fn parent() {

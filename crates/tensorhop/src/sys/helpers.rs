@@ -97,7 +97,7 @@ pub(super) unsafe fn share_out(pieces: usize, bytes: usize, work: &(dyn Fn(usize
         let mut board = super::lock(board);
         board.job = Some(job.clone());
         (0..wanted.min(board.helpers)).for_each(|_| posted.notify_one());
-        while board.helpers < wanted && super::spawn("tensorhop-copy", help).is_ok() {
+        while board.helpers < wanted && super::threads::spawn("tensorhop-copy", help).is_ok() {
             board.helpers += 1;
         }
     }

@@ -43,7 +43,8 @@ impl Chore {
         let mut schedule = super::lock(SCHEDULE.get());
         schedule.chores.push(self);
         // Without a thread, freed memory is still reused; it only stays committed.
-        schedule.running = schedule.running || super::spawn("tensorhop-tidy", serve).is_ok();
+        schedule.running =
+            schedule.running || super::threads::spawn("tensorhop-tidy", serve).is_ok();
     }
 }
 

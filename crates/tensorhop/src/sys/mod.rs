@@ -28,6 +28,7 @@ pub(crate) mod probe_child;
 pub(crate) mod socket;
 pub(crate) mod sparse;
 pub(crate) mod spin;
+pub(crate) mod threads;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -82,20 +83,6 @@ pub(crate) fn prefetch(address: usize, for_writing: bool) {
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Starts a thread that takes no signals, so that they interrupt the program's own threads.
-#[allow(unsafe_code)]
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    // SAFETY: both sets are plain data, initialised before use, and the mask is put back.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread.map(drop)
-    }
 }
 
 /// A place where this project's tests can kill the process. It is empty in every other build.

@@ -18,7 +18,7 @@ use rustix::system::sysinfo;
 
 use super::crowding::Usage;
 use super::fork::{self, Guarded};
-use super::{cgroup, libraries, limits, millis, spawn};
+use super::{cgroup, libraries, limits, millis, threads};
 
 const LOOK_MS: u64 = 20;
 /// A process is judged by at least this much processor time.
@@ -120,7 +120,7 @@ fn park_team() -> Option<Sender<()>> {
         // A thread's team lasts as long as it does.
         let _ = end.recv();
     };
-    spawn("tensorhop-omp", park).ok().and(Some(keeper))
+    threads::spawn("tensorhop-omp", park).ok().and(Some(keeper))
 }
 
 /// Call this when a worker hands in a result.

@@ -195,3 +195,13 @@ fn freeing_everything_includes_what_another_thread_has_begun_to_free() {
         assert!(!seen.is_empty() && seen.iter().flatten().all(|&used| used == 0), "{seen:?}");
     });
 }
+
+#[test]
+fn members_that_have_ended_soon_leave_their_cores_to_those_who_ask() {
+    isolated(|| {
+        without_janitor();
+        let heap = home();
+        (0..=crate::sys::limits::cores()).for_each(|_| assert!(fork(|| {}).finished()));
+        wait_until("a core for each", || heap.has_a_core_each());
+    });
+}

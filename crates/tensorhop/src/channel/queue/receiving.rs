@@ -258,7 +258,7 @@ impl Queue {
             let Some(hold) = heap.hold_by_id(queue, &deadline)? else { return Ok(()) };
             Self::new(Channel::attach(hold, Self::KIND)?)?.put_back(&mut messages, &deadline)
         };
-        sys::spawn("tensorhop-back", move || _ = later().or_report(LOST))
+        sys::threads::spawn("tensorhop-back", move || _ = later().or_report(LOST))
             .during("start the thread that puts a message back")
             .or_report(LOST);
     }

@@ -156,7 +156,12 @@ impl Heap {
 
     /// Whether all members can run at once, so that one which spins takes no other's turn.
     pub fn has_a_core_each(&self) -> bool {
-        self.header().members.get() as usize <= sys::limits::cores()
+        let fit = || self.header().members.get() as usize <= sys::limits::cores();
+        fit() || {
+            // The dead count until they are reaped, which a program that has only pipes never does.
+            self.probe_if_due();
+            fit()
+        }
     }
 
     /// False only if the member with this serial has been proved dead. It costs a system call.
