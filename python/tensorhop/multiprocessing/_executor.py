@@ -28,6 +28,7 @@ from ._parent_death import ParentPipe
 from ._tasks.engine import Engine, Outcome
 from ._tasks.repeated import Repeated, is_worth_repeating
 from ._tasks.service import Tasks, keeps_to_budget
+from ._tasks.starting import start_all
 from ._tasks.worker import Worker
 from .synchronize import Event
 
@@ -140,12 +141,15 @@ class Manager(Engine):
             self.feeder.join()
 
     def start_workers(self, executor: Any, count: int = 1) -> None:
-        """All are made first: each page that is written after a fork is copied."""
-        for worker, has_retired in [self._make_worker(executor) for _ in range(count)]:
-            worker.start()
-            self.processes[worker.pid] = worker
-            self.workers[sentinel := worker.sentinel] = worker, has_retired
-            self.poller.register(sentinel, select.POLLIN)
+        made = [self._make_worker(executor) for _ in range(count)]
+        try:
+            start_all([worker for worker, _ in made])
+        finally:
+            for worker, has_retired in made:
+                if worker.pid:
+                    self.processes[worker.pid] = worker
+                    self.workers[sentinel := worker.sentinel] = worker, has_retired
+                    self.poller.register(sentinel, select.POLLIN)
         self.wake()
 
     def _make_worker(self, executor: Any) -> tuple[Any, Event | None]:

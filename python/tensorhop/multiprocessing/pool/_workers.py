@@ -1,5 +1,6 @@
 """A pool's workers: their loop, and starting and replacing them."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import os
 import signal
@@ -10,6 +11,7 @@ from typing import Any
 from ..._tracebacks import add_note
 from .._parent_death import ParentPipe
 from .._tasks.service import Tasks
+from .._tasks.starting import start_all
 from .._tasks.worker import Worker
 from ..synchronize import Event
 from ._engine import PoolEngine
@@ -31,9 +33,10 @@ def _work(
 ) -> None:
     pipe, has_started, keeps_to_budget = ties
     # The standard pool's workers end when their pipe does. A service has no such end.
-    signal.signal(_OWNER_ENDED, lambda *_: tasks._shutdown(True))
+    # `signal`'s own wrappers convert to enums, which costs a forked worker twenty page faults.
+    _signal.signal(_OWNER_ENDED, lambda *_: tasks._shutdown(True))
     signal.siginterrupt(_OWNER_ENDED, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OWNER_ENDED])
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_OWNER_ENDED])
     pipe.follow(_OWNER_ENDED)
     if initializer is not None:
         initializer(*initargs)
@@ -86,13 +89,17 @@ class Workers:
         self.lock = threading.RLock()
 
     def start(self, count: int) -> None:
-        """Have that many. All are made first: each page that is written after a fork is copied."""
+        """Have that many."""
         with self.lock:
-            for process, has_started in [self._make() for _ in range(count - len(self.processes))]:
-                process.start()
-                self.processes.append(process)
-                failures = self.vacancies.pop() if self.vacancies else 0
-                self.starts.append((process, has_started, failures))
+            made = [self._make() for _ in range(count - len(self.processes))]
+            try:
+                start_all([process for process, _ in made])
+            finally:
+                for process, has_started in made:
+                    if process.pid:
+                        self.processes.append(process)
+                        failures = self.vacancies.pop() if self.vacancies else 0
+                        self.starts.append((process, has_started, failures))
 
     def _make(self) -> tuple[Any, Event]:
         has_started, pipe = Event(), ParentPipe.for_child()
