@@ -184,7 +184,7 @@ class _Pickler(pickle.Pickler):
         if self.wanted.interactive and by_value.is_named_in_main(obj):
             self.defined = set() if self.defined is None else self.defined
             return _imports.load("_pickle.notebooks").reduce(obj, self.defined)
-        has_travelled = _is_original and isinstance(obj, type) and obj in _is_original
+        has_travelled = isinstance(obj, type) and obj in _is_original
         if has_travelled or ((self.wanted.unnamed or self.cloud) and by_value.is_unnamed(obj)):
             return self._reduce_by_value(obj)
         if self.wanted.only_pure:

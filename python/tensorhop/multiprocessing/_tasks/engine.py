@@ -34,6 +34,7 @@ Outcome = tuple[bool, Any]
 
 # A caller sends no more than this many of a map's tasks itself, since `map_async` must return.
 _MOST_AT_ONCE = 256
+_TRY_EVERY = 16
 _GREENLET_SECONDS = 0.001
 
 
@@ -80,6 +81,8 @@ class Engine(Follower):
         self.is_stopped = False
         # Whether the window had room after the last task.
         self.has_room = True
+        # How many tasks in a row have had code of their own, or have been taken to.
+        self.own_code_streak = 0
 
     def qsize(self) -> int:
         return self.tasks._waiting()
@@ -109,11 +112,17 @@ class Engine(Follower):
     def _send_at_once(self, task: Task) -> bool:
         if type(task[2]) is Repeated:
             return False
+        # A try that fails costs as much as pickling the task, so a streak has only a few.
+        if self.own_code_streak > 1 and self.own_code_streak % _TRY_EVERY:
+            self.own_code_streak += 1
+            return False
         try:
             if call := self.tasks._prepare_task(task[2:], self, True):
                 self._send(call, task[0], task[1], True)
+                self.own_code_streak = 0
             return call is not None
         except OwnCodeError:
+            self.own_code_streak += 1
             return False
         except BaseException as error:
             # None of the program's code has run, so an error of its own is from another thread.
