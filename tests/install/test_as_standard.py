@@ -98,6 +98,16 @@ def test_a_sender_goes_on_if_the_reader_of_an_oversized_message_is_killed(progra
     programs.run_source(source, env={"TENSORHOP_BUDGET": "4MiB"})
 
 
+def test_a_lasting_name_leaves_the_programs_finalizers_in_their_order(programs):
+    source = """
+        import atexit, os, weakref, tensorhop
+        queue = tensorhop.Queue.open(f"order-{os.getpid()}", create=True)
+        atexit.register(print, "handler")
+        weakref.finalize(queue, print, "finalizer")
+    """
+    assert programs.run_source(source).split() == ["finalizer", "handler"]
+
+
 def test_a_reducer_holds_in_a_finalizer_at_exit(programs):
     source = """
         import gc, multiprocessing, numpy

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from .. import _frameworks, _imports, _native
+from .._on_drop import OnDrop
 
 Name = str | os.PathLike[str]
 
@@ -15,7 +16,7 @@ LARGEST_COUNT = (1 << 31) - 1
 _LARGEST_MAXBYTES = (1 << 63) - 1
 
 # The open handles that have a lasting name, by id: a twin that keeps it, and what sees the drop.
-_LASTING: dict[int, tuple[_native.Channel, "weakref.finalize[..., Any]"]] = {}
+_LASTING: dict[int, tuple[_native.Channel, OnDrop]] = {}
 # For each lasting name, the twin of a handle that was dropped without being closed.
 _DROPPED: dict[str, _native.Channel] = {}
 
@@ -125,9 +126,8 @@ def _note_drop(handle_id: int, name: str) -> None:
 
 
 def _keep_until_closed(handle: _native.Channel, name: str) -> None:
-    twin, watcher = handle._twin(), weakref.finalize(handle, _note_drop, id(handle), name)
-    watcher.atexit = False
-    _LASTING[id(handle)] = twin, watcher
+    twin = handle._twin()
+    _LASTING[id(handle)] = twin, OnDrop(handle, _note_drop, id(handle), name)
     vars(handle)["_lasting_name"] = name
     _free_name_at_exit(twin, name)
 
