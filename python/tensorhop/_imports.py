@@ -152,6 +152,12 @@ class _Loaded(dict[str, object]):
 loaded: "Any" = _Loaded().__getitem__
 
 
+def search_finders(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+    """What an import would find. Unlike `importlib.util.find_spec`, it needs no import itself."""
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+
+
 class _AfterImport:
     """A finder that finds what the others do, and adds actions to the end of that import."""
 
@@ -165,8 +171,7 @@ class _AfterImport:
             return None
         self.searches.add(search)
         try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+            spec = search_finders(name, path, target)
         finally:
             self.searches.remove(search)
         if spec is not None and spec.loader is not None:

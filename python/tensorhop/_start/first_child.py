@@ -133,8 +133,7 @@ def is_shadowed(name: str) -> bool:
     if top in sys.modules:
         file = getattr(sys.modules[top], "__file__", None)
     else:
-        specs = (it.find_spec(top, None) for it in sys.meta_path if hasattr(it, "find_spec"))
-        spec = next(filter(None, specs), None)
+        spec = _imports.search_finders(top)
         file = spec.origin if spec and spec.has_location else None
     return bool(file and not libraries.is_installed(file))
 

@@ -42,6 +42,10 @@ _TERMINATED = (
 )
 
 
+def _as_text(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
 def _work(
     tasks: Tasks, ties: tuple[ParentPipe, Any], initializer: Any, initargs: Any, most: int | None
 ) -> None:
@@ -180,8 +184,7 @@ class Manager(Engine):
     def _unsent(self, error: BaseException) -> BaseException:
         self.unsent += 1
         with contextlib.suppress(Exception):
-            text = "".join(traceback.format_exception(error))
-            error.__cause__ = _standard._RemoteTraceback(f'\n"""\n{text}"""')
+            error.__cause__ = _standard._RemoteTraceback(f'\n"""\n{_as_text(error)}"""')
         return without_frames(error)
 
     def _deliver(self, receiver: Any, place: int, call: _native.Pending | Outcome) -> None:
@@ -199,7 +202,7 @@ class Manager(Engine):
             except OutOfMemoryError as error:
                 call = False, without_frames(error)
             except BaseException as error:  # noqa: BLE001 - every future gets it
-                self.breakage = "".join(traceback.format_exception(error))
+                self.breakage = _as_text(error)
                 return
         self.jobs.pop(future._work_id, None)
         future._set(*call)
@@ -255,7 +258,7 @@ class Manager(Engine):
                 try:
                     return self.start_workers(executor)
                 except Exception as error:  # noqa: BLE001 - it matters if no worker is left
-                    cause = "".join(traceback.format_exception(error))
+                    cause = _as_text(error)
         if is_wanted and not self.processes:
             self.breakage = cause
 
@@ -349,7 +352,7 @@ def _start_workers(executor: Any, engine: Manager) -> None:
     try:
         engine.feeder.start()
     except RuntimeError as error:
-        engine.breakage = "".join(traceback.format_exception(error))
+        engine.breakage = _as_text(error)
         engine.is_stopped = True
         engine.wake()
 

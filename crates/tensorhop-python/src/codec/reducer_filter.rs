@@ -154,13 +154,15 @@ impl ReducerFilter {
     }
 }
 
+type Counts = SmallVec<[(Py<PyType>, u32); 8]>;
+
 /// The filter for one `dump`, at the end of which the pickler drops it.
 #[pyclass(frozen, module = "tensorhop._native")]
 struct Override {
     filter: Py<ReducerFilter>,
     pickler: Py<PyAny>,
     /// The first classes whose instances have passed, and how many have, or `IS_PLAIN`.
-    classes: Mutex<SmallVec<[(Py<PyType>, u32); 8]>>,
+    classes: Mutex<Counts>,
 }
 
 impl Override {

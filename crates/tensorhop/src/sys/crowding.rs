@@ -2,12 +2,11 @@
 //!
 //! The kernel counts how often it has taken a core from a thread that could have gone on. With nobody
 //! else to run, that hardly happens. With a rival, it happens at the end of each time slice.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{cgroup, millis};
+use super::{cgroup, limits, millis};
 
 /// A thread is judged by at least this much of its processor time.
 const SAMPLE_MICROS: u64 = 20_000;
@@ -28,12 +27,7 @@ pub(super) struct Usage {
 impl Usage {
     /// `who` is as for `getrusage`.
     pub(super) fn of(who: libc::c_int) -> Self {
-        // SAFETY: it is plain data, which the call only writes.
-        let usage = unsafe {
-            let mut usage = std::mem::zeroed::<libc::rusage>();
-            libc::getrusage(who, &mut usage);
-            usage
-        };
+        let usage = limits::usage(who);
         let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
         let preemptions = usage.ru_nivcsw as u64;
         Self { micros: micros(usage.ru_utime) + micros(usage.ru_stime), preemptions }

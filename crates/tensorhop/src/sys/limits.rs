@@ -1,4 +1,4 @@
-//! How much memory, address space and processor this process may use.
+//! How much memory, address space and processor this process may use, and has used.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -18,6 +18,17 @@ pub(crate) fn cores() -> usize {
         CORES.store(std::thread::available_parallelism().map_or(1, usize::from), Relaxed);
     }
     CORES.load(Relaxed)
+}
+
+/// `getrusage`.
+#[allow(unsafe_code)]
+pub(super) fn usage(who: libc::c_int) -> libc::rusage {
+    // SAFETY: it is plain data, which the call only writes.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(who, &mut usage);
+        usage
+    }
 }
 
 pub(crate) fn machine_memory() -> u64 {

@@ -57,13 +57,7 @@ pub(crate) fn may_have_copies(addresses: Range<usize>) -> bool {
 }
 
 /// This process's page faults so far. No page is copied without one.
-#[allow(unsafe_code)]
 pub(crate) fn faults() -> i64 {
-    // SAFETY: the structure is plain data, which the call fills in.
-    let usage = unsafe {
-        let mut usage = std::mem::zeroed::<libc::rusage>();
-        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
-        usage
-    };
+    let usage = super::limits::usage(libc::RUSAGE_SELF);
     usage.ru_minflt + usage.ru_majflt
 }

@@ -9,7 +9,7 @@ use crate::channel::base::{CacheLine, Channel, ChannelKind, ChannelType, QUEUE, 
 use crate::channel::bound::{Bound, Reservation};
 use crate::cuda::lease::Backlog;
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unless_stalled};
 use crate::heap::holds::list::{ListTxn, Side};
 use crate::heap::members::status::Operation;
 use crate::shm::fields::{Shared, U32, U64};
@@ -201,10 +201,17 @@ impl Queue {
         if self.channel.state().messages.lock.is_free() {
             return Ok(self.depth());
         }
-        match self.channel.begin(Side::Removing, deadline) {
-            Ok(_) | Err(Error::Stalled) => Ok(self.depth()),
-            Err(other) => Err(other),
-        }
+        self.count_locked(Self::depth, deadline)
+    }
+
+    /// Counts under the lock, or without it if a stopped process has that.
+    pub(super) fn count_locked(
+        &self,
+        count: fn(&Self) -> u32,
+        deadline: &Deadline<'_>,
+    ) -> Result<u32> {
+        let _txn = unless_stalled(self.channel.begin(Side::Removing, deadline))?;
+        Ok(count(self))
     }
 
     pub(super) fn check_running(&self) -> Result<()> {

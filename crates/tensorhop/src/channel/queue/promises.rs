@@ -4,7 +4,7 @@
 
 use super::handle::{Promised, Promises, Queue};
 use crate::deadline::Deadline;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::holds::list::{ListTxn, Side};
 
 impl Queue {
@@ -35,11 +35,7 @@ impl Queue {
         if self.state().promises.used.get() == 0 {
             return self.size(deadline);
         }
-        match self.channel.begin(Side::Removing, deadline) {
-            Ok(_txn) => Ok(self.depth_with_promises()),
-            Err(Error::Stalled) => Ok(self.depth_with_promises()),
-            Err(other) => Err(other),
-        }
+        self.count_locked(Self::depth_with_promises, deadline)
     }
 
     /// Counts a message that this process will put with [`Turn::promised`](crate::raw::Turn::promised).
