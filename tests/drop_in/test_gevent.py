@@ -16,3 +16,16 @@ def test_executors_pools_and_spawn_work(programs):
 
 def test_importing_gevent_without_patching_leaves_get_native(programs):
     programs.run("gevent_unpatched.py")
+
+
+def test_a_pipe_blocks_only_if_the_standard_one_does(programs):
+    source = """
+        from gevent import monkey
+        monkey.patch_all()
+        import multiprocessing, os, tensorhop.multiprocessing
+        for module in (multiprocessing, tensorhop.multiprocessing):
+            ends = module.Pipe()
+            print(os.get_blocking(ends[0].fileno()))
+    """
+    standard, ours = programs.run_source(source).split()
+    assert ours == standard

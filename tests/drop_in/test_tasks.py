@@ -321,6 +321,20 @@ class ProgressBar:
         return iter(self.items)
 
 
+class Unhashing(type):
+    def __eq__(cls, other):
+        return cls is other
+
+
+class Unhashable(metaclass=Unhashing):
+    pass
+
+
+def test_a_task_may_name_a_class_that_has_no_hash():
+    with Pool(1) as pool:
+        assert pool.apply(operator.getitem, ([Unhashable, set()], 0)) is Unhashable
+
+
 def test_a_map_may_have_more_items_than_their_length_says():
     with Pool(2) as pool:
         assert pool.map(time.sleep, ProgressBar([0.1, 0, 0, 0], 2), 1) == [None, None]

@@ -16,7 +16,11 @@ import tensorhop
 from support import DEADLINE, finish, wait_until
 from support.heap_probes import descriptors
 from support.routes import fork
+from tensorhop.multiprocessing._tasks import starting
 
+in_one_go = pytest.mark.skipif(
+    "_fork_intent" in popen_fork.Popen._launch.__code__.co_names, reason="they start one by one"
+)
 warns_of_threads = pytest.mark.skipif(sys.version_info < (3, 12), reason="Python does not warn")
 
 
@@ -84,6 +88,61 @@ def test_what_the_program_has_wrapped_runs_before_each_fork(monkeypatch, owner, 
     monkeypatch.setattr(owner, name, staticmethod(wrapper) if name == "_Popen" else wrapper)
     with fork.Pool(2) as pool:
         assert pool.apply(os.getenv, ["WRAPPED"]) == "yes"
+
+
+def test_so_does_a_wrapper_on_one_instance():
+    class Context(type(fork)):
+        def Process(self, **options):
+            def start():
+                worker.name = "wrapped"
+                type(worker).start(worker)
+
+            (worker := fork.Process(**options)).start = start
+            return worker
+
+    with Context().Pool(2) as pool:
+        assert pool.apply(own_name) == "wrapped"
+
+
+def own_name():
+    return multiprocessing.current_process().name
+
+
+@in_one_go
+def test_all_are_forked_before_the_first_is_a_known_child(monkeypatch):
+    known, real, before = [], os.fork, len(multiprocessing.active_children())
+    monkeypatch.setattr(
+        os, "fork", lambda: (known.append(len(multiprocessing.active_children())), real())[1]
+    )
+    fork.Pool(3).terminate()
+    assert known == [before] * 3
+
+
+@in_one_go
+def test_an_interruption_afterwards_loses_only_one(monkeypatch):
+    def interrupt(worker, child):
+        pids.append(child[0])
+        if len(pids) == 1:
+            raise TimeoutError
+        adopt(worker, child)
+
+    pids, adopt = [], starting._adopt
+    monkeypatch.setattr(starting, "_adopt", interrupt)
+    with pytest.raises(TimeoutError):
+        fork.Pool(4)
+    os.waitpid(pids[0], 0)
+    assert len(pids) == 4 and not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+def test_what_is_printed_between_two_forks_appears_once(programs):
+    source = """
+        import os, tensorhop
+        os.register_at_fork(after_in_parent=lambda: print("forked"))
+        pool = tensorhop.get_context("fork").Pool(3)
+        pool.close()
+        pool.join()
+    """
+    assert programs.run_source(source, env={"PYTHONUNBUFFERED": ""}).split() == ["forked"] * 3
 
 
 def test_a_daemon_is_refused_before_any_fork():

@@ -26,9 +26,6 @@ def join(self: Any, timeout: float | None = None) -> None:
 
 
 PROCESSES.apply({"BaseProcess.join": join, "BaseProcess.__reduce_ex__": _processes.reduce})
-# In place of its stub, whose code would cost each fork the pages that it touches.
-if PROCESSES.is_standard("BaseProcess.start"):
-    PROCESSES.wrap({"BaseProcess.start": lambda _: start})
 _ours = {f"Connection.{name}": value for name, value in vars(connection.Connection).items()}
 if PIPES.apply({at: _ours[at] for at in PIPES.changes if at in _ours and PIPES.is_standard(at)}):
     reduction.register(standard.Connection, connection.reduce)

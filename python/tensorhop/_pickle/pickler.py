@@ -10,7 +10,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -184,7 +184,8 @@ class _Pickler(pickle.Pickler):
         if self.wanted.interactive and by_value.is_named_in_main(obj):
             self.defined = set() if self.defined is None else self.defined
             return _imports.load("_pickle.notebooks").reduce(obj, self.defined)
-        has_travelled = isinstance(obj, type) and obj in _is_original
+        is_hashable_class = isinstance(obj, type) and isinstance(obj, Hashable)
+        has_travelled = is_hashable_class and obj in _is_original
         if has_travelled or ((self.wanted.unnamed or self.cloud) and by_value.is_unnamed(obj)):
             return self._reduce_by_value(obj)
         if self.wanted.only_pure:

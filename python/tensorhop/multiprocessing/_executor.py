@@ -145,15 +145,14 @@ class Manager(Engine):
             self.feeder.join()
 
     def start_workers(self, executor: Any, count: int = 1) -> None:
+        def note(worker: Any) -> None:
+            self.processes[worker.pid] = worker
+            self.workers[sentinel := worker.sentinel] = worker, events[id(worker)]
+            self.poller.register(sentinel, select.POLLIN)
+
         made = [self._make_worker(executor) for _ in range(count)]
-        try:
-            start_all([worker for worker, _ in made])
-        finally:
-            for worker, has_retired in made:
-                if worker.pid:
-                    self.processes[worker.pid] = worker
-                    self.workers[sentinel := worker.sentinel] = worker, has_retired
-                    self.poller.register(sentinel, select.POLLIN)
+        events = {id(worker): has_retired for worker, has_retired in made}
+        start_all([worker for worker, _ in made], note)
         self.wake()
 
     def _make_worker(self, executor: Any) -> tuple[Any, Event | None]:

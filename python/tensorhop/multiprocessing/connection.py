@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import select
+import socket
 from collections.abc import Iterable
 from multiprocessing import connection, reduction
 from typing import Any
@@ -200,10 +201,20 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     return pipe_for(None, duplex)
 
 
+def _is_pipe_standard() -> bool:
+    """False if the program has replaced a part of it, as gevent does to make it non-blocking."""
+    return (
+        getattr(connection.Pipe, "__globals__", None) is vars(connection)
+        and getattr(socket.socketpair, "__globals__", None) is vars(socket)
+        and socket.socket.__module__ == "socket"
+        and connection.Connection is _Standard
+    )
+
+
 def pipe_for(ctx: object, duplex: bool) -> tuple[Connection, Connection]:
     anchor, wanted = _native.Anchor() if heap_serves() else None, by_value.for_messages(ctx)
     # The standard one spends half of its time on socket objects, which it then throws away.
-    if duplex and getattr(connection.Pipe, "__globals__", None) is vars(connection):
+    if duplex and _is_pipe_standard():
         first, second = map(_Standard, _native.socket_pair())
     else:
         first, second = connection.Pipe(duplex)

@@ -153,7 +153,7 @@ extern "C" fn prepare() {
     run(|hooks| hooks.prepare);
     // A large request has malloc merge its free lists. Each child would otherwise do that again, and
     // copy every page that has a chunk of theirs.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(32 << 10)));
+    let _ = std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(32 << 10);
 }
 
 extern "C" fn parent() {

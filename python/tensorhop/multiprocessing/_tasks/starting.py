@@ -8,6 +8,7 @@ afterwards. That saves a fifth of the time.
 import atexit
 import os
 import types
+from collections.abc import Callable
 from multiprocessing import context, current_process, popen_fork, process, util
 from typing import Any
 
@@ -30,21 +31,29 @@ _Child = tuple[int, int, int]
 
 
 def _is_usual(function: object) -> bool:
-    home = getattr(function, "__globals__", {}).get("__name__", "")
+    """By its type too, since a proxy passes on the attributes of what it wraps."""
+    home = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else ""
     return home.partition(".")[0] in ("multiprocessing", "tensorhop")
 
 
-def _further_names(worker: Any) -> set[str] | None:
-    """Those beyond `_NAMES`. None unless it would be forked by none of the program's own code."""
+def _is_plainly_forked(worker: Any) -> bool:
+    start = starts_by_fork(worker) and vars(worker).get("start", type(worker).start)
+    return _is_usual(start) and _is_usual(worker._Popen)
+
+
+def _further_names(workers: list[Any]) -> set[str] | None:
+    """Those beyond `_NAMES`. None unless they would be forked by none of the program's own code."""
     launch = popen_fork.Popen.__init__, popen_fork.Popen._launch  # type: ignore[attr-defined]
-    starts = type(worker).start, process.BaseProcess.start, PROCESSES.original("BaseProcess.start")
-    steps = *starts, worker._Popen, context.ForkProcess._Popen, *launch
-    if not (starts_by_fork(worker) and all(map(_is_usual, steps))):
+    starts = process.BaseProcess.start, PROCESSES.original("BaseProcess.start")
+    steps = *starts, context.ForkProcess._Popen, *launch
+    if not (all(map(_is_plainly_forked, workers)) and all(map(_is_usual, steps))):
         return None
     return {name for step in launch for name in step.__code__.co_names} ^ _NAMES
 
 
 def _launch(worker: Any, has_exit_handlers: bool) -> _Child:
+    # Each time, since another thread may have printed.
+    util._flush_std_streams()  # type: ignore[attr-defined]
     (sentinel, alive), (parents_sentinel, parent_alive) = os.pipe(), os.pipe()
     if pid := _fork():
         os.close(alive)
@@ -73,21 +82,33 @@ def _adopt(worker: Any, child: _Child) -> None:
     del worker._Popen
 
 
-def start_all(workers: list[Any]) -> None:
-    """Start processes that are alike. After an error, those that have a `pid` have started."""
+def _adopt_all(children: list[tuple[Any, _Child]], note: Callable[[Any], None]) -> None:
+    """A signal handler's exception loses at most one, as it does in the standard loop."""
+    try:
+        while children:
+            worker, child = children.pop(0)
+            _adopt(worker, child)
+            note(worker)
+    finally:
+        if children:
+            _adopt_all(children, note)
+
+
+def start_all(workers: list[Any], note: Callable[[Any], None]) -> None:
+    """Start the processes, and `note` each that has started, also before an error."""
     # `start` refuses a daemon's children, and the report times each.
     may_batch = len(workers) > 1 and not (current_process().daemon or _journal.is_on)
-    names = _further_names(workers[0]) if may_batch else None
+    names = _further_names(workers) if may_batch else None
     if names not in (set(), _AT_EXIT):
         for worker in workers:
             worker.start()
+            note(worker)
         return
-    util._flush_std_streams()  # type: ignore[attr-defined]
     children, parent, has_exit_handlers = [], os.getpid(), bool(names)
     try:
         for worker in workers:
-            children.append(_launch(worker, has_exit_handlers))
+            children.append((worker, _launch(worker, has_exit_handlers)))
     finally:
         # A signal handler's exception can bring a child here.
-        for worker, child in zip(workers, children if os.getpid() == parent else (), strict=False):
-            _adopt(worker, child)
+        if os.getpid() == parent:
+            _adopt_all(children, note)

@@ -90,16 +90,16 @@ class Workers:
 
     def start(self, count: int) -> None:
         """Have that many."""
+
+        def note(process: Any) -> None:
+            self.processes.append(process)
+            failures = self.vacancies.pop() if self.vacancies else 0
+            self.starts.append((process, events[id(process)], failures))
+
         with self.lock:
             made = [self._make() for _ in range(count - len(self.processes))]
-            try:
-                start_all([process for process, _ in made])
-            finally:
-                for process, has_started in made:
-                    if process.pid:
-                        self.processes.append(process)
-                        failures = self.vacancies.pop() if self.vacancies else 0
-                        self.starts.append((process, has_started, failures))
+            events = {id(process): has_started for process, has_started in made}
+            start_all([process for process, _ in made], note)
 
     def _make(self) -> tuple[Any, Event]:
         has_started, pipe = Event(), ParentPipe.for_child()
