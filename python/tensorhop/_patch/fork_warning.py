@@ -5,6 +5,7 @@ warns before the parent's last fork handlers, and later ones after them. So the 
 judges each warning as it comes.
 """
 
+import _thread
 import functools
 import os
 import sys
@@ -20,7 +21,8 @@ class _OnlyOurThreads:
     pattern = "This process .* is multi-threaded, use of fork"
 
     def match(self, text: str) -> bool:
-        if "is multi-threaded, use of fork" not in text:
+        # The first thread is the program's too.
+        if "is multi-threaded, use of fork" not in text or _thread.get_native_id() != os.getpid():
             return False
         return sum(not it.startswith(b"tensorhop-") for it in _proc.thread_names().values()) == 1
 

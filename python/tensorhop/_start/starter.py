@@ -217,6 +217,8 @@ class Group:
 
 # The one that was used last is last.
 _groups: list[Group] = []
+# A forked child keeps its parent's, since freeing one would copy a hundred pages.
+_inherited: list[Group] = []
 _lock = threading.RLock()
 _is_busy = False
 
@@ -274,7 +276,7 @@ def _forget() -> None:
     global _lock, _is_busy
     _lock, _is_busy = threading.RLock(), False
     while _groups:
-        group = _groups.pop()
+        _inherited.append(group := _groups.pop())
         template = group.template
         if template and identity(fd := template.control.detach()) == template.identity:
             os.close(fd)
