@@ -1,5 +1,6 @@
 """A pipe whose large messages go through the heap is still a pipe."""
 
+import multiprocessing
 import os
 import pickle
 import resource
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import managers
 
 import numpy as np
 import pytest
@@ -209,3 +211,16 @@ def test_small_arrays_arrive_as_the_standard_pipe_brings_them():
         # From Python 3.14 on the default is 5, whose arrays may be read-only and own no memory.
         standard = [pickle.loads(pickle.dumps(array, it)) for it in (4, pickle.DEFAULT_PROTOCOL)]
         assert first is second and look(first) in map(look, standard)
+
+
+@pytest.mark.parametrize("make", [FORK.Manager, multiprocessing.get_context("fork").Manager])
+def test_a_managers_last_answer_finds_its_client(make, monkeypatch, tmp_path):
+    def slow_shutdown(server, end):
+        end.send(("#RETURN", None))
+        # A client that leaves does so at once.
+        (tmp_path / ("left" if end.poll(0.2) else "stayed")).touch()
+        server.stop_event.set()
+
+    monkeypatch.setattr(managers.Server, "shutdown", slow_shutdown)
+    make().shutdown()
+    assert os.listdir(tmp_path) == ["stayed"]

@@ -251,7 +251,12 @@ MANAGERS = Patch(
     "managers",
     "multiprocessing.managers",
     where="multiprocessing/_managers.py",
-    why="An entry in `listener_client` gives the drop-in's managers its connections.",
+    why="An entry in `listener_client` gives the drop-in's managers its connections. A server "
+    "answers `shutdown` twice, so its client stays: the server would otherwise format a traceback "
+    "for nobody, which takes as long as the rest of its exit.",
+    replaces=[
+        "BaseManager._finalize_manager(process, address, authkey, state, _Client, shutdown_timeout)"
+    ],
     reads=["listener_client"],
 )
 CLEAN_EXIT = Patch(

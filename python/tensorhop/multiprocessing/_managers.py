@@ -1,6 +1,8 @@
 """A manager whose connections are tensorhop's."""
 
+import functools
 from multiprocessing import managers
+from multiprocessing.connection import Connection
 from typing import Any
 
 from .._patch.registry import MANAGERS
@@ -12,27 +14,28 @@ class _Serializer(str):
 
 
 _SERIALIZER = _Serializer("tensorhop")
-if MANAGERS.fits():
-    managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
 
 
-def _lingering_client(address: Any, authkey: bytes) -> connection.Connection:
-    """One that closes only when it is dropped.
-
-    A server answers `shutdown` twice. If its client is quick enough to have closed in between, it
-    formats a traceback for nobody, which takes as long as the rest of its exit.
-    """
-    end = connection.Client(address, authkey=authkey)
-    vars(end)["close"] = lambda: None
+def _lingering(client: Any, *args: Any, **kwargs: Any) -> Any:
+    """A connection that closes only when it is dropped."""
+    if isinstance(end := client(*args, **kwargs), Connection):
+        vars(end)["close"] = lambda: None
     return end
 
 
-def start(ctx: Any) -> Any:
-    serializer = _SERIALIZER if MANAGERS.fits() else "pickle"
-    manager: Any = managers.SyncManager(serializer=serializer, ctx=ctx)
-    usual = manager._Client
-    # `start` gives this one to its finalizer.
-    manager._Client = _lingering_client if serializer is _SERIALIZER else usual
+def _finalize(
+    process: Any, address: Any, authkey: Any, state: Any, _Client: Any, *args: Any, **kwargs: Any
+) -> None:
+    client = functools.partial(_lingering, _Client)
+    standard = MANAGERS.original("BaseManager._finalize_manager")
+    standard(process, address, authkey, state, client, *args, **kwargs)
+
+
+if MANAGERS.apply({"BaseManager._finalize_manager": staticmethod(_finalize)}):
+    managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
+
+
+def start(ctx: Any) -> managers.SyncManager:
+    manager = managers.SyncManager(serializer=_SERIALIZER if MANAGERS.fits() else "pickle", ctx=ctx)
     manager.start()
-    manager._Client = usual
     return manager
