@@ -145,14 +145,12 @@ class Manager(Engine):
             self.feeder.join()
 
     def start_workers(self, executor: Any, count: int = 1) -> None:
-        def note(worker: Any) -> None:
+        def note(worker: Any, has_retired: Event | None) -> None:
             self.processes[worker.pid] = worker
-            self.workers[sentinel := worker.sentinel] = worker, events[id(worker)]
+            self.workers[sentinel := worker.sentinel] = worker, has_retired
             self.poller.register(sentinel, select.POLLIN)
 
-        made = [self._make_worker(executor) for _ in range(count)]
-        events = {id(worker): has_retired for worker, has_retired in made}
-        start_all([worker for worker, _ in made], note)
+        start_all([self._make_worker(executor) for _ in range(count)], note)
         self.wake()
 
     def _make_worker(self, executor: Any) -> tuple[Any, Event | None]:

@@ -28,6 +28,8 @@ _fork = types.FunctionType((lambda: os.fork()).__code__, vars(popen_fork))
 
 # A child's pid, its sentinel, and the parent's end of the child's sentinel for the parent.
 _Child = tuple[int, int, int]
+# Takes a worker and the event that came with it.
+_Note = Callable[[Any, Any], None]
 
 
 def _is_usual(function: object) -> bool:
@@ -82,32 +84,32 @@ def _adopt(worker: Any, child: _Child) -> None:
     del worker._Popen
 
 
-def _adopt_all(children: list[tuple[Any, _Child]], note: Callable[[Any], None]) -> None:
+def _adopt_all(children: list[tuple[Any, Any, _Child]], note: _Note) -> None:
     """A signal handler's exception loses at most one, as it does in the standard loop."""
     try:
         while children:
-            worker, child = children.pop(0)
+            worker, event, child = children.pop(0)
             _adopt(worker, child)
-            note(worker)
+            note(worker, event)
     finally:
         if children:
             _adopt_all(children, note)
 
 
-def start_all(workers: list[Any], note: Callable[[Any], None]) -> None:
-    """Start the processes, and `note` each that has started, also before an error."""
+def start_all(workers: list[tuple[Any, Any]], note: _Note) -> None:
+    """Start the processes. `note` gets each that has started and its event, even on an error."""
     # `start` refuses a daemon's children, and the report times each.
     may_batch = len(workers) > 1 and not (current_process().daemon or _journal.is_on)
-    names = _further_names(workers) if may_batch else None
+    names = _further_names([worker for worker, _ in workers]) if may_batch else None
     if names not in (set(), _AT_EXIT):
-        for worker in workers:
+        for worker, event in workers:
             worker.start()
-            note(worker)
+            note(worker, event)
         return
     children, parent, has_exit_handlers = [], os.getpid(), bool(names)
     try:
-        for worker in workers:
-            children.append((worker, _launch(worker, has_exit_handlers)))
+        for worker, event in workers:
+            children.append((worker, event, _launch(worker, has_exit_handlers)))
     finally:
         # A signal handler's exception can bring a child here.
         if os.getpid() == parent:

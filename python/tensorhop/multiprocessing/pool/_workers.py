@@ -91,15 +91,13 @@ class Workers:
     def start(self, count: int) -> None:
         """Have that many."""
 
-        def note(process: Any) -> None:
+        def note(process: Any, has_started: Event) -> None:
             self.processes.append(process)
             failures = self.vacancies.pop() if self.vacancies else 0
-            self.starts.append((process, events[id(process)], failures))
+            self.starts.append((process, has_started, failures))
 
         with self.lock:
-            made = [self._make() for _ in range(count - len(self.processes))]
-            events = {id(process): has_started for process, has_started in made}
-            start_all([process for process, _ in made], note)
+            start_all([self._make() for _ in range(count - len(self.processes))], note)
 
     def _make(self) -> tuple[Any, Event]:
         has_started, pipe = Event(), ParentPipe.for_child()
