@@ -16,6 +16,7 @@ use tensorhop::raw::{self, Operation, ShownWait};
 const IS_HUGE: i32 = -1;
 /// The standard library writes up to this much at once, with the length.
 const ONE_WRITE: usize = 4 + (16 << 10);
+/// A message up to this long, with its length, is copied together: `writev` would cost more.
 const JOINED: usize = 1024;
 
 /// As Python's own calls raise it, with the number and its text.
@@ -128,10 +129,9 @@ impl<'py> End<'py> {
             }
             None => {}
         }
-        // `writev` costs more than a copy of a short message does.
-        let mut parts = parts.into_iter().peekable();
-        while let Some(part) = parts.next_if(|_| len.is_some_and(|len| 4 + len <= JOINED)) {
-            start.extend_from_slice(part);
+        let mut parts = parts.into_iter().fuse();
+        if len.is_some_and(|len| 4 + len <= JOINED) {
+            parts.by_ref().for_each(|part| start.extend_from_slice(part));
         }
         let mut slices = SmallVec::<[_; 2]>::from_iter([IoSlice::new(&start)]);
         for part in parts {
