@@ -75,6 +75,10 @@ def test_a_child_that_imports_tensorhop_after_a_bad_fork_is_told_of_it(on_fake):
     on_fake("late_import.py")
 
 
+def test_a_driver_that_comes_between_two_forks_is_noticed(on_fake):
+    on_fake("late_driver.py")
+
+
 def test_devices_are_counted_without_nvml_and_forking_stays_safe(on_fake, without_nvml):
     on_fake("older_drivers:count_without_nvml", **without_nvml)
 

@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
-use crate::sys;
-use crate::sys::fork::{self, Hooks};
+use crate::sys::fork::{self, Guarded, Hooks};
 use crate::sys::pinned::loaded_cuda_driver;
+use crate::sys::{self, libraries};
 
 /// The driver's status before `cuInit`.
 pub(super) const NOT_INITIALIZED: c_uint = 3;
@@ -21,7 +21,7 @@ static BAD_FORK: AtomicBool = AtomicBool::new(false);
 static MAY_BE_INHERITED: OnceLock<bool> = OnceLock::new();
 
 static HOOKS: Hooks = Hooks {
-    prepare: || _ = is_initialised(),
+    prepare: ask_before_fork,
     parent: || {},
     child: || BAD_FORK.store(INITIALISED.load(Relaxed), Relaxed),
 };
@@ -54,6 +54,22 @@ pub fn is_initialised() -> bool {
         INITIALISED.store(true, Relaxed);
     }
     INITIALISED.load(Relaxed)
+}
+
+/// Looking for a driver that is not loaded goes through the file system, so a fork does that only if
+/// the libraries may have changed since the last one.
+fn ask_before_fork() {
+    static WITHOUT_DRIVER: Guarded<Option<u64>> = Guarded::new(None);
+    if INITIALISED.load(Relaxed) {
+        return;
+    }
+    let (libraries, mut without_driver) = (libraries::fingerprint(), WITHOUT_DRIVER.lock());
+    if libraries.is_none() || libraries != *without_driver {
+        match loaded_cuda_driver() {
+            Some(_) => _ = is_initialised(),
+            None => *without_driver = libraries,
+        }
+    }
 }
 
 /// What the driver counted in an ancestor, for a child that can no longer ask it.

@@ -52,9 +52,8 @@ impl U64 {
 
     /// Writes as much of a text as fits, and clears the rest.
     pub(crate) fn store_text(words: &[Self], text: &str) {
-        let mut bytes = text.as_bytes().to_vec();
-        bytes.resize(8 * words.len(), 0);
-        Self::store_bytes(words, &bytes);
+        Self::store_bytes(words, text.as_bytes());
+        words.iter().skip(text.len().div_ceil(8)).for_each(|word| word.init(0));
     }
 
     pub(crate) fn load_text(words: &[Self]) -> String {

@@ -21,7 +21,8 @@ const CLOSED: u32 = 1 << 31;
 /// `CLOSED`, and the number of threads inside.
 static GATE: AtomicU32 = AtomicU32::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-static HOOKS: Guarded<Vec<&'static Hooks>> = Guarded::new(Vec::new());
+/// Not a vector, since a fork copies each page that `malloc` writes to.
+static HOOKS: Guarded<[Option<&'static Hooks>; 8]> = Guarded::new([None; 8]);
 
 /// Points at one of the constants below, in a page that a fork wipes. Null until there are handlers.
 static WITNESS: AtomicPtr<AtomicU32> = AtomicPtr::new(std::ptr::null_mut());
@@ -46,20 +47,21 @@ pub(crate) struct Hooks {
 
 /// Has `hooks` run around every later fork. Registering them again changes nothing.
 pub(crate) fn register(hooks: &'static Hooks) {
-    insert(hooks, Vec::len);
+    insert(hooks, false);
 }
 
 /// The same, for hooks that must run before all others.
 pub(crate) fn register_first(hooks: &'static Hooks) {
-    insert(hooks, |_| 0);
+    insert(hooks, true);
 }
 
-fn insert(hooks: &'static Hooks, place: fn(&Vec<&'static Hooks>) -> usize) {
+fn insert(hooks: &'static Hooks, is_first: bool) {
     install();
     let mut all = HOOKS.lock();
-    if !all.iter().any(|known| std::ptr::eq(*known, hooks)) {
-        let place = place(&all);
-        all.insert(place, hooks);
+    if !all.iter().flatten().any(|known| std::ptr::eq(*known, hooks)) {
+        let last = all.iter().flatten().count();
+        all[last] = Some(hooks);
+        all[..=last].rotate_right(is_first.into());
     }
 }
 
@@ -130,8 +132,8 @@ fn nap() {
 }
 
 fn run(pick: fn(&Hooks) -> fn()) {
-    let hooks = HOOKS.lock().clone();
-    hooks.into_iter().for_each(|hooks| pick(hooks)());
+    let hooks = *HOOKS.lock();
+    hooks.into_iter().flatten().for_each(|hooks| pick(hooks)());
 }
 
 extern "C" fn prepare() {

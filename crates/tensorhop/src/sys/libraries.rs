@@ -3,6 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::iter::successors;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The paths of those whose file's name starts with `prefix`. It asks the kernel, and so takes no lock.
 pub(super) fn mapped(prefix: &[u8]) -> BTreeSet<CString> {
@@ -26,4 +31,32 @@ pub fn loaded() -> Vec<CString> {
     // SAFETY: see `note`.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
     paths
+}
+
+/// The start of the loader's record of a library, as `link.h` has it.
+#[repr(C)]
+struct LinkMap {
+    address: usize,
+    name: usize,
+    dynamic_section: usize,
+    next: *const LinkMap,
+}
+
+/// A number that changes whenever a library is loaded or unloaded. It takes no lock, and so is `None`
+/// unless this thread is the only one.
+pub(crate) fn fingerprint() -> Option<u64> {
+    static PROGRAM: AtomicPtr<LinkMap> = AtomicPtr::new(std::ptr::null_mut());
+    // A folder has two links, and one for each folder in it.
+    rustix::fs::stat(c"/proc/self/task").ok().filter(|threads| threads.st_nlink == 3)?;
+    // SAFETY: the program's own record is the first and is never freed, and no other thread is there to
+    // change the list.
+    unsafe {
+        if PROGRAM.load(Relaxed).is_null() {
+            let program = NonNull::new(libc::dlopen(std::ptr::null(), libc::RTLD_LAZY))?;
+            libc::dlinfo(program.as_ptr(), libc::RTLD_DI_LINKMAP, PROGRAM.as_ptr().cast());
+        }
+        let records = successors(Some(PROGRAM.load(Relaxed).as_ref()?), |it| it.next.as_ref());
+        let words = records.flat_map(|it| [it.address, it.name, it.dynamic_section]);
+        Some(words.fold(0, |seed, word| xxh3_64_with_seed(&word.to_ne_bytes(), seed)))
+    }
 }
