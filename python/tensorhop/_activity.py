@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from . import _imports, _native
-from ._patch.registry import CLEAN_EXIT
+from ._patch.registry import CHILDS_END, CLEAN_EXIT
 
 # By the module whose code makes the channel.
 _OWNERS = {
@@ -28,13 +28,11 @@ def show_name() -> None:
     _native.set_name(current_process().name)
 
 
-def _mark_exiting() -> None:
+def _mark_after_threads() -> None:
     def join_and_mark(join_threads: Any) -> None:
         join_threads()
         _native.mark_exiting()
 
-    if threading.active_count() == 1:
-        return _native.mark_exiting()
     # A child may run its finalizers before it joins its threads, and be killed while those work.
     others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
     has_threads = any(thread.is_alive() and not thread.daemon for thread in others)
@@ -43,9 +41,20 @@ def _mark_exiting() -> None:
 
 
 def _follow_children(util: Any) -> None:
+    """A child copies each page that it touches, so this does without a `Finalize` and locks."""
+    if not CHILDS_END.fits():
+        return
+    set_name, mark_exiting, last = _native.set_name, _native.mark_exiting, (-sys.maxsize, 0)
+    finalizers = util._finalizer_registry
+
     def begin_child(_module: object = None) -> None:
-        show_name()
-        util.Finalize(None, _mark_exiting, exitpriority=-sys.maxsize)
+        set_name(util.process._current_process._name)
+        finalizers[last] = end_child
+
+    def end_child() -> None:
+        if len(util.threading._active) > 1:
+            return _mark_after_threads()
+        mark_exiting()
 
     # A forked child drops the finalizers that it inherits.
     util.register_after_fork(_native, begin_child)

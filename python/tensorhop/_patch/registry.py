@@ -259,6 +259,13 @@ MANAGERS = Patch(
     ],
     reads=["listener_client"],
 )
+CHILDS_END = Patch(
+    "a child's end",
+    "multiprocessing.util",
+    where="_activity.py",
+    why="A child shows its name, and its last finalizer tells an exit from a kill.",
+    reads=["_finalizer_registry", "process._current_process._name", "threading._active"],
+)
 CLEAN_EXIT = Patch(
     "clean exit",
     "threading",
