@@ -26,7 +26,7 @@ from support.heap_probes import MIB, descriptors, until_blocked, until_waiting, 
 from support.processes import is_running
 from support.routes import fork, run
 from tensorhop import WorkerDiedError
-from tensorhop.multiprocessing import _parent_death
+from tensorhop._native import ParentPipe
 
 
 def end_by(how):
@@ -372,7 +372,7 @@ def test_a_crashed_task_can_be_skipped_by_catching_a_timeout():
     assert not isinstance(caught.value, multiprocessing.TimeoutError)
 
 
-@pytest.mark.skipif(not _parent_death._CAN_SHARE, reason="each worker needs a pipe of its own")
+@pytest.mark.skipif(not ParentPipe(True).is_shared, reason="each worker needs a pipe of its own")
 def test_a_worker_takes_no_more_descriptors_than_a_standard_one():
     def with_workers(count):
         with fork.Pool(count):

@@ -78,24 +78,18 @@ def test_backlogs_that_together_pass_the_budget_arrive_in_any_order(programs, si
     programs.run("as_standard:many_queues_have_a_backlog", size, count, launcher=RUN)
 
 
-@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
-def test_a_sender_goes_on_if_the_reader_of_an_oversized_message_is_killed(programs, kind):
-    source = f"""
-        import os, tensorhop.multiprocessing as mp
-        from support import finish
-        from tensorhop.multiprocessing import _overflow
-        context = mp.get_context("fork")
-        queue = context.{kind}()
-        def die_before_fetching():
-            _overflow._sharer.get_connection = lambda _: os.kill(os.getpid(), 9)
-            queue.get()
-        (reader := context.Process(target=die_before_fetching)).start()
-        (sender := context.Process(target=lambda: [*map(queue.put, (bytes(8 << 20), 1))])).start()
-        reader.join()
-        assert reader.exitcode == -9 and queue.get() == 1
-        finish(sender)
+def test_a_program_that_only_forks_gets_no_module_that_adds_work_to_each_fork(programs):
+    source = """
+        import multiprocessing, sys
+        (child := multiprocessing.get_context("fork").Process()).start()
+        child.join()
+        assert "tensorhop.multiprocessing" in sys.modules
+        assert not {"multiprocessing.managers", "multiprocessing.resource_sharer"} & {*sys.modules}
+        with multiprocessing.get_context("fork").Manager() as manager:
+            assert manager.list([1])[0] == 1
+        assert sys.modules["tensorhop._patch.registry"].MANAGERS.is_applied
     """
-    programs.run_source(source, env={"TENSORHOP_BUDGET": "4MiB"})
+    programs.run_source(source, launcher=RUN)
 
 
 def test_a_lasting_name_leaves_the_programs_finalizers_in_their_order(programs):

@@ -46,6 +46,7 @@ mod _native {
         runtime::call::install,
         runtime::logging::reports,
         runtime::meter::{Meter, start_metering},
+        runtime::parent_death::{ParentPipe, change_parent_death_signal, parent_has_ended},
         runtime::signals::is_interruption,
         runtime::stats::{budget, census},
         runtime::templates::{

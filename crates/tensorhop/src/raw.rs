@@ -66,6 +66,11 @@ pub mod dlpack {
     pub use crate::tensor::dlpack::*;
 }
 
+/// Signals for the end of a parent.
+pub mod parent_death {
+    pub use crate::sys::parent_death::*;
+}
+
 /// The heap that a hold is in.
 pub fn heap_of(hold: &Hold) -> &std::sync::Arc<Heap> {
     hold.heap()

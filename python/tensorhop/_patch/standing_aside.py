@@ -1,6 +1,5 @@
 """When a program that was not written for tensorhop gets the standard library's own objects."""
 
-import os
 import resource
 
 from .. import _native
@@ -8,11 +7,6 @@ from .._errors import TensorhopError
 
 # Why no heap could be made. Each further try would cost as much.
 _failure: str | None = None
-
-
-def has_proc() -> bool:
-    """A process needs it to make or join a heap, unless it is forked. After `chroot` it is gone."""
-    return os.path.exists("/proc/self/fd")
 
 
 def obstacle() -> str | None:

@@ -111,7 +111,6 @@ def _patch_executors(_module: object) -> None:
 def _load_all() -> None:
     """Later, an import could fail after `chroot` or `setuid`, or be half done at a fork."""
     _imports.when_imported(EXECUTORS.module, _patch_executors)
-    _imports.load("multiprocessing._managers")
     _imports.load("_start.spawning")
     _imports.when_imported(LOKY_LAUNCH.module, _imports.load("_start.loky").patch)
     _imports.load("_start.datasets")

@@ -21,10 +21,10 @@ from typing import Any
 from .. import _native
 from .._channels.service import futures
 from .._errors import OutOfMemoryError
+from .._native import ParentPipe
 from .._patch.registry import EXECUTORS
 from .._tracebacks import without_frames
 from . import _standard_executor, queues
-from ._parent_death import ParentPipe
 from ._tasks.engine import Engine, Outcome
 from ._tasks.repeated import Repeated, is_worth_repeating
 from ._tasks.service import Tasks, keeps_to_budget
@@ -154,7 +154,7 @@ class Manager(Engine):
         self.wake()
 
     def _make_worker(self, executor: Any) -> tuple[Any, Event | None]:
-        most, pipe = executor._max_tasks_per_child, ParentPipe.for_child()
+        most, pipe = executor._max_tasks_per_child, ParentPipe(may_share=True)
         ties = pipe, (has_retired := Event() if most else None)
         args = self.tasks, ties, executor._initializer, executor._initargs, most
         worker = executor._mp_context.Process(target=_work, args=args)

@@ -1,10 +1,10 @@
 """A manager whose connections are tensorhop's."""
 
 import functools
-from multiprocessing import managers
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .. import _imports
 from .._patch.registry import MANAGERS
 from . import connection
 
@@ -31,11 +31,17 @@ def _finalize(
     standard(process, address, authkey, state, client, *args, **kwargs)
 
 
-if MANAGERS.apply({"BaseManager._finalize_manager": staticmethod(_finalize)}):
-    managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client  # type: ignore[attr-defined]
+def _patch(managers: Any) -> None:
+    if MANAGERS.apply({"BaseManager._finalize_manager": staticmethod(_finalize)}):
+        managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client
 
 
-def start(ctx: Any) -> managers.SyncManager:
+def start(ctx: Any) -> Any:
+    managers = _imports.import_safely(MANAGERS.module)
     manager = managers.SyncManager(serializer=_SERIALIZER if MANAGERS.fits() else "pickle", ctx=ctx)
     manager.start()
     return manager
+
+
+# Not sooner, since that module brings OpenSSL along and adds work to every fork.
+_imports.when_imported(MANAGERS.module, _patch)

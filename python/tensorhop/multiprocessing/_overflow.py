@@ -2,24 +2,23 @@
 
 A standard `Queue` has no bound, but its backlog is references where ours is copies. So past a share
 of the budget a writer waits for the reader, and if none comes, a feeder thread keeps references.
-A message for which the heap has no room at all stays in its sender, and the reader fetches it.
+A message for which the heap has no room at all goes as a parcel.
 """
 
 import collections
 import contextlib
-import os
 import threading
 import time
-from multiprocessing import connection, current_process, resource_sharer, util
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing import util
 from queue import Full
 from typing import Any
 
-from .. import _forks, _frameworks, _imports, _native
+from .. import _forks, _native
 from .._channels.queue import native_maxsize
-from .._errors import OutOfMemoryError, TensorhopError
+from .._errors import OutOfMemoryError
 from .._stats import stats
 from .._waiting import LONGEST_SLEEP, attempts
+from ._parcels import Parcel
 
 # What a pipe holds, with room for the ways in which a message can be longer than its pickle.
 PIPE_BYTES = 96 << 10
@@ -32,67 +31,9 @@ _FEEDER_SECONDS = 2.0
 _POLL_SECONDS = 0.005
 
 
-class _Sharer(resource_sharer._ResourceSharer):  # type: ignore[name-defined, misc]
-    def _start(self) -> None:
-        """With no file. That takes a lock of `tempfile`, which a fork on another thread would
-        leave taken, and the file would go at exit before the feeder is joined."""
-        _imports.import_safely("hmac")
-        self._address = f"\0tensorhop-parcels/{os.urandom(16).hex()}"
-        key = current_process().authkey
-        self._listener = connection.Listener(self._address, backlog=128, authkey=key)
-        threading.Thread(target=self._serve, daemon=True).start()
-
-
-_sharer = _Sharer()
-
-
 def backlog_bytes() -> int:
     """How much a `Queue` keeps as copies."""
     return max(min(_native.budget() // 16, 256 << 20), PIPE_BYTES)
-
-
-class Parcel:
-    """Pickled, this arrives as an object that the receiver fetches from this process.
-
-    The message has the only hold on one shared byte. So the heap shows when the message is gone,
-    as it is if its reader was killed before it could fetch anything.
-    """
-
-    def __init__(self, obj: object) -> None:
-        data, self.is_fetched = ForkingPickler.dumps(obj), threading.Event()
-
-        def send(end: Any, _pid: int) -> None:
-            with contextlib.suppress(ConnectionError):
-                end.send_bytes(data)
-
-        self.address = _sharer.register(send, self.is_fetched.set)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        byte, policy = (
-            _native.empty((1,), (1, 8, 1), -1, 0, _frameworks.GENERIC),
-            _native.SendPolicy.DEFAULT,
-        )
-        # A spent ticket holds nothing, and opens for as long as anybody has its tensor.
-        self.ticket = _native.send(byte, _native.Anchor(), policy)
-        _native.spend(self.ticket)
-        return _fetch, (self.address, byte)
-
-    def wait(self, seconds: float) -> bool:
-        """Whether it has been fetched, or never will be."""
-        if self.is_fetched.wait(seconds):
-            return True
-        stats()  # This frees what the dead held.
-        try:
-            _native.receive(self.ticket)
-        except TensorhopError:
-            _sharer._cache.pop(self.address[1], None)
-            return True
-        return False
-
-
-def _fetch(address: object, _byte: object) -> Any:
-    with _sharer.get_connection(address) as end:
-        return ForkingPickler.loads(end.recv_bytes())
 
 
 class Feeder:

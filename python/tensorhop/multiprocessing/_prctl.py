@@ -2,8 +2,7 @@
 
 import ctypes
 
-from .. import _libc
-from . import _parent_death
+from .. import _libc, _native
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
 _NAME_BYTES = 16
@@ -15,7 +14,7 @@ def _prctl(option: int, argument: object) -> None:
 
 def _prctl_pr_set_pdeathsig(signal: int) -> None:
     """Choose the signal that this process gets when its parent ends; 0 is none."""
-    if not _parent_death.change_signal(signal):
+    if not _native.change_parent_death_signal(signal):
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal))
 
 

@@ -11,11 +11,11 @@ from types import FunctionType
 from typing import Any
 
 from .. import _activity, _imports, _native
+from .._native import ParentPipe
 from .._patch import own_pickling, standing_aside
 from .._patch.registry import EXECUTORS
 from .._pickle import Call, spawning, tickets
 from .._torch import loaders
-from ._parent_death import ParentPipe
 
 _IS_PICKLING = "_tensorhop_is_pickling"
 
@@ -76,31 +76,41 @@ def _die_with_parent(pipe: ParentPipe, work: Any, /, *args: Any, **kwargs: Any) 
 def _tie_if_standard_worker(process: Any) -> None:
     """That of an executor which is not on the engine ends with its parent as the engine's do."""
     if (target := process._target) is EXECUTORS.original("_process_worker") and EXECUTORS.fits():
-        (pipe := ParentPipe.for_child()).hold_for(process)
+        (pipe := ParentPipe(may_share=True)).hold_for(process)
         process._target = functools.partial(_die_with_parent, pipe, target)
 
 
-def start(process: Any, standard: Callable[[Any], None]) -> None:
-    _include(process)
-    target = getattr(process, "_target", None)
-    if type(target) is FunctionType and target.__name__ == "_process_worker":
-        _tie_if_standard_worker(process)
-    if starts_by_fork(process):
-        return standard(process)
-    with _imports.loaded("_start.spawning").of(process):
-        standard(process)
-    if hasattr(process._popen, "__dict__"):
-        spawning.child_has_started(process._popen)
+def starting(standard: Callable[[Any], None], config: dict[str, object]) -> Any:
+    """A `start` method. A child that is not forked takes `config` along."""
+    fork_process = context.ForkProcess
+
+    def start(self: Any) -> None:
+        target = getattr(self, "_target", None)
+        if type(target) is FunctionType and target.__name__ == "_process_worker":
+            _tie_if_standard_worker(self)
+        if type(self) is fork_process or starts_by_fork(self):
+            return standard(self)
+        _include(self)
+        self._config.update(config)
+        with _imports.loaded("_start.spawning").of(self):
+            standard(self)
+        if hasattr(self._popen, "__dict__"):
+            spawning.child_has_started(self._popen)
+
+    return start
 
 
-def join(
-    process: Any, standard: Callable[[Any, float | None], None], timeout: float | None
-) -> None:
-    with _native.Wait(
-        _native.Operation.PROCESS, getattr(process._popen, "pid", None) or 0
-    ) as shown:
-        standard(process, timeout)
-        shown.time_out()
+def joining(standard: Callable[[Any, float | None], None]) -> Any:
+    """A `join` method."""
+    wait, operation = _native.Wait, _native.Operation.PROCESS
+
+    def join(self: Any, timeout: float | None = None) -> None:
+        with wait(operation, getattr(self._popen, "pid", None) or 0) as shown:
+            standard(self, timeout)
+            if timeout is not None:
+                shown.time_out()
+
+    return join
 
 
 def reduce(process: Any, protocol: Any) -> Any:

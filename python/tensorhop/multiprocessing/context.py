@@ -12,7 +12,7 @@ from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._torch import forking
 from .._torch.patches import PINNED
-from . import _processes, _standard, connection, pool, queues, synchronize
+from . import _managers, _processes, _standard, connection, pool, queues, synchronize
 
 __getattr__ = _standard.fallback("multiprocessing.context")
 
@@ -58,12 +58,8 @@ def _or_standard(pickles: bool = False, has_semaphore: bool = True) -> Callable[
 
 class _Started(process.BaseProcess):
     __reduce_ex__ = _processes.reduce
-
-    def start(self) -> None:
-        _processes.start(self, lambda _: super(_Started, self).start())
-
-    def join(self, timeout: float | None = None) -> None:
-        _processes.join(self, lambda *_: super(_Started, self).join(timeout), timeout)
+    start = _processes.starting(lambda self: super().start(), {})
+    join = _processes.joining(lambda self, timeout: super().join(timeout))
 
 
 class Process(_Started, context.Process):
@@ -196,7 +192,7 @@ class BaseContext(context.BaseContext):
     @_or_standard(has_semaphore=False)
     def Manager(self) -> Any:
         """Return a manager that has been started."""
-        return _imports.load("multiprocessing._managers").start(self.get_context())
+        return _managers.start(self.get_context())
 
     @_or_standard(pickles=True)
     def Pool(

@@ -19,6 +19,7 @@ from .._errors import OutOfMemoryError
 from .._pickle import by_value, spawning
 from .._waiting import LONGEST_SLEEP
 from . import _overflow, _standard
+from ._parcels import Parcel
 from ._queue_parts import Buffer, End, Gauge, NoLock, Room, closed_error
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
@@ -228,7 +229,7 @@ class SimpleQueue(_Queue, standard.SimpleQueue):  # type: ignore[misc, type-arg]
                 raise error
         finally:
             del error
-        self._feed(parcel := _overflow.Parcel(obj), True, None)
+        self._feed(parcel := Parcel(obj), True, None)
         while not parcel.wait(LONGEST_SLEEP):
             pass
 

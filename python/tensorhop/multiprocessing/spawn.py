@@ -15,7 +15,7 @@ from queue import Empty
 from typing import Any
 
 from .. import _imports, _native
-from . import _parent_death, _standard, queues
+from . import _standard, queues
 from ._failures import ProcessException, ProcessExitedException, ProcessRaisedException
 from ._prctl import _prctl_pr_set_pdeathsig
 from .context import _default_context
@@ -81,7 +81,7 @@ def _wrap(
     args: Iterable[Any],
     error_file: str,
     spare: queues.Queue | None = None,
-    pipe: _parent_death.ParentPipe | None = None,
+    pipe: _native.ParentPipe | None = None,
 ) -> None:
     """What each process runs. Launchers that start their own pass the first four arguments."""
     parent = os.getppid()
@@ -93,7 +93,7 @@ def _wrap(
             pipe.follow(signal.SIGINT)
         fn(i, *args)
     except KeyboardInterrupt:
-        if os.getppid() == parent and not _parent_death.parent_has_ended():
+        if os.getppid() == parent and not _native.parent_has_ended():
             _report(i, error_file, spare)
             sys.exit(128 + signal.SIGINT)
     except Exception:  # noqa: BLE001 - the parent raises it
@@ -206,7 +206,7 @@ def start_processes(
     error_files = [_new_error_file() for _ in range(nprocs)]
 
     def start(index: int) -> Any:
-        pipe = _parent_death.ParentPipe()
+        pipe = _native.ParentPipe(may_share=False)
         process = context.Process(
             target=_wrap, args=(fn, index, args, error_files[index], spare, pipe), daemon=daemon
         )

@@ -8,6 +8,7 @@ pub mod daemons;
 pub mod deferred;
 pub mod logging;
 pub mod meter;
+pub mod parent_death;
 pub mod signals;
 pub mod stats;
 pub mod templates;

@@ -16,7 +16,7 @@ use crate::error::{During, Result};
 
 /// The mark is a description's signal for asynchronous input, which these files never send.
 const MARK: libc::c_int = 61;
-const F_SETSIG: libc::c_int = 10;
+pub(super) const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
 
 /// For each number, the flag that retires the marked descriptor which had it last.

@@ -22,6 +22,8 @@ pub(crate) mod name_lock;
 pub(crate) mod openmp;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
+pub(crate) mod parent_death;
+mod parent_only;
 pub(crate) mod pinned;
 pub(crate) mod pipes;
 pub(crate) mod probe_child;

@@ -2,42 +2,19 @@
 //! name from ever being used again.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
-use super::fork::{self, Gate, Guarded, Hooks};
-use super::kept::{above_standard_streams, identity};
+use super::fork::Gate;
+use super::parent_only::ParentOnly;
 use crate::error::{During, Result};
 
-/// With each number, its file, since the program may close it and use the number again.
-type Open = (RawFd, Option<(u64, u64)>);
-
-static OPEN: Guarded<Vec<Open>> = Guarded::new(Vec::new());
-static HOOKS: Hooks = Hooks {
-    prepare: || {},
-    parent: || {},
-    // The `Socket` of each sees that the process has forked, and does not close it again.
-    child: || OPEN.lock().drain(..).for_each(close),
-};
-
-fn close((fd, file): Open) {
-    // SAFETY: inspecting any number is harmless, and the entry owns one that still has its file.
-    unsafe {
-        if identity(BorrowedFd::borrow_raw(fd)).ok() == file {
-            rustix::io::close(fd);
-        }
-    }
-}
-
-pub(crate) struct Socket {
-    fd: Option<OwnedFd>,
-    file: Option<(u64, u64)>,
-    generation: u32,
-}
+pub(crate) struct Socket(ParentOnly);
 
 impl Socket {
     /// One that does not block.
@@ -55,23 +32,9 @@ impl Socket {
         Ok((Self::adopt(one, &gate)?, Self::adopt(other, &gate)?))
     }
 
-    /// Whether its number still names it, and so it may be used.
-    pub(crate) fn is_open(&self) -> bool {
-        !self.is_of_parent() && identity(self.as_fd()).ok() == self.file
-    }
-
     /// The gate must have been entered before `fd` was opened.
-    pub(crate) fn adopt(fd: OwnedFd, _gate: &Gate) -> Result<Self> {
-        let fd = above_standard_streams(fd)?;
-        fork::register(&HOOKS);
-        let file = identity(fd.as_fd()).ok();
-        OPEN.lock().push((fd.as_raw_fd(), file));
-        Ok(Self { fd: Some(fd), file, generation: fork::generation() })
-    }
-
-    /// Whether a fork has closed it.
-    pub(crate) fn is_of_parent(&self) -> bool {
-        self.generation != fork::generation()
+    pub(crate) fn adopt(fd: OwnedFd, gate: &Gate) -> Result<Self> {
+        ParentOnly::new(fd, gate).map(Self)
     }
 
     /// Through libc, because a peer in another PID namespace has pid 0, which rustix's type forbids.
@@ -86,20 +49,17 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_ref().expect("taken only on drop").as_fd()
+impl Deref for Socket {
+    type Target = ParentOnly;
+
+    fn deref(&self) -> &ParentOnly {
+        &self.0
     }
 }
 
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let (mut open, fd) = (OPEN.lock(), self.fd.take().expect("it is dropped once"));
-        let entry = (fd.into_raw_fd(), self.file);
-        if !self.is_of_parent() {
-            open.retain(|&other| other != entry);
-            close(entry);
-        }
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

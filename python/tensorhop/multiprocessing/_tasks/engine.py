@@ -23,7 +23,7 @@ from ..._errors import OutOfMemoryError
 from ..._pickle.pickler import OwnCodeError, is_harmless
 from ..._torch.modes import has_a_mode
 from ..._tracebacks import without_frames
-from .._overflow import Parcel
+from .._parcels import Parcel
 from .repeated import Repeated
 from .service import RETRY_SECONDS, Opener, Tasks
 

@@ -7,9 +7,9 @@ that is a key in the function's table. So a chunk that shares anything mutable g
 import itertools
 import os
 import re
+import sys
 import types
 from collections.abc import Callable, Iterable, Sized
-from multiprocessing import resource_sharer
 from typing import Any
 
 from ..._native import SendPolicy
@@ -20,7 +20,11 @@ _ATOMS = frozenset((int, float, complex, bool, str, bytes, type(None)))
 _VALUES = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType)
 # What can be unpickled only once: a descriptor, a ticket, or whatever another pickler has made.
 _SINGLE_USE = re.compile(rb"resource_sharer|torch\.multiprocessing|_redeem|_load_standard")
-_SHARER: Any = vars(resource_sharer)["_resource_sharer"]
+
+
+def _sharing() -> Any:
+    """The module that sends descriptors, once it is in use. It would slow down every fork."""
+    return sys.modules.get("multiprocessing.resource_sharer")
 
 
 def _is_immutable(items: Iterable[Any]) -> bool:
@@ -33,7 +37,7 @@ def _is_immutable(items: Iterable[Any]) -> bool:
 class _Pickle:
     def __init__(self, obj: object, policy: SendPolicy) -> None:
         self.memos: list[Any] = []
-        self._earlier_key = _SHARER._key
+        self._earlier_key = getattr(getattr(_sharing(), "_resource_sharer", None), "_key", 0)
         self.message = data, tensors = pickler.dumps(obj, policy, memos=self.memos)
         pieces = [it.owner for it in tensors[-int(data) :]] if data.isdigit() else [data]
         self.size = sum(map(len, pieces))
@@ -47,11 +51,11 @@ class _Pickle:
         """For one that is never sent. A copy of a pipe's end would keep that pipe open for good."""
         for it in () if self.is_reusable else self._objects():
             # One that the program has made itself is still to be sent.
-            if type(it) is resource_sharer.DupFd and self._has_made(*vars(it)["_id"]):
+            if type(it) is getattr(_sharing(), "DupFd", None) and self._has_made(*vars(it)["_id"]):
                 os.close(it.detach())
 
     def _has_made(self, address: object, key: int) -> bool:
-        return bool(address == _SHARER._address and key > self._earlier_key)
+        return bool(address == _sharing()._resource_sharer._address and key > self._earlier_key)
 
     def mutable(self) -> set[int]:
         """The ids of such objects in it. The memo keeps them alive."""

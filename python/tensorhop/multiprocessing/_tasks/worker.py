@@ -8,8 +8,7 @@ from typing import Any
 from ... import _native
 from ..._errors import OutOfMemoryError
 from ..._native import SendPolicy
-from .._overflow import Parcel
-from .._parent_death import parent_has_ended
+from .._parcels import Parcel
 from . import repeated
 from .service import RETRY_SECONDS, Opener, Tasks
 
@@ -44,5 +43,5 @@ class Worker:
                 self.server.answer(0, unsent or (False, error))
                 parcel = unsent
         self.server.deliver_and_wait()
-        while parcel and not (parcel.wait(RETRY_SECONDS) or parent_has_ended()):
+        while parcel and not (parcel.wait(RETRY_SECONDS) or _native.parent_has_ended()):
             pass

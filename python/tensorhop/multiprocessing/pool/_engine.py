@@ -1,7 +1,7 @@
 """What a pool does with the outcomes of its tasks."""
 
 import os
-import threading
+import signal
 from multiprocessing import pool
 from typing import Any
 
@@ -9,12 +9,14 @@ from ... import _native
 from ..._errors import OutOfMemoryError, TensorhopError, WorkerDiedError
 from ..._on_drop import OnDrop
 from ..._tracebacks import add_note, with_frames_as_notes, without_frames
+from ..._waiting import attempts
 from .._tasks.engine import Engine, Outcome
 from .._tasks.service import Tasks, keeps_to_budget
 from ._results import Job, LostResultError
 
 # How long the error of a dead worker's task waits to learn the worker's exit status.
 _STATUS_SECONDS = 2.0
+_POLL_SECONDS = 0.001
 _MOST_ENDINGS = 4096
 
 
@@ -45,9 +47,8 @@ class PoolEngine(Engine):
     def __init__(self, tasks: Tasks) -> None:
         super().__init__(tasks, {}, keeps_to_budget(is_executor=False))
         self.notifier, self.is_closing = Notifier(), False
-        # How the latest workers have ended, by pid.
-        self.endings: dict[int, str] = {}
-        self.new_ending = threading.Condition()
+        # The exit codes of the latest workers, by pid.
+        self.endings: dict[int, int] = {}
 
     def take_results(self) -> None:
         """The result thread's loop."""
@@ -62,12 +63,10 @@ class PoolEngine(Engine):
         self.is_closing = True
         self.watch("closing")
 
-    def note_ending(self, pid: int, how: str) -> None:
-        with self.new_ending:
-            self.endings[pid] = how
-            if len(self.endings) > _MOST_ENDINGS:
-                del self.endings[next(iter(self.endings))]
-            self.new_ending.notify()
+    def note_ending(self, pid: int, exitcode: int) -> None:
+        self.endings[pid] = exitcode
+        if len(self.endings) > _MOST_ENDINGS:
+            del self.endings[next(iter(self.endings))]
 
     def fail_waiting(self, text: str) -> None:
         for _, job, place in self.withdraw_all():
@@ -87,9 +86,8 @@ class PoolEngine(Engine):
 
     def _open(self, receiver: Any, call: _native.Pending) -> Outcome:
         if (pid := call.dead_pid) is not None:
-            with self.new_ending:
-                self.new_ending.wait_for(lambda: pid in self.endings, _STATUS_SECONDS)
-            how = self.endings.pop(pid, "has stopped working")
+            any(pid in self.endings for _ in attempts(_STATUS_SECONDS, _POLL_SECONDS))
+            how = describe_end(self.endings.get(pid))
             remedy = "The pool replaces it, so the task can be submitted again."
             return _lost(receiver, f"the worker that had this task (pid {pid}) {how}. {remedy}")
         try:
@@ -104,6 +102,17 @@ class PoolEngine(Engine):
             error.__cause__ = raised
         add_note(error, "The pool raised this while it unpickled the task's result.")
         return False, with_frames_as_notes(error)
+
+
+def describe_end(exitcode: int | None) -> str:
+    if exitcode is None:
+        return "has stopped working"
+    if exitcode >= 0:
+        return f"exited with code {exitcode}"
+    number = -exitcode
+    name = signal.Signals(number).name if number in set(signal.Signals) else "unnamed"
+    hint = "; the kernel sends that when memory runs out" if number == signal.SIGKILL else ""
+    return f"was killed by signal {number} ({name}){hint}"
 
 
 def _lost(receiver: Any, text: str) -> Outcome:

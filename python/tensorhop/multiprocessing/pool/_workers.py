@@ -1,25 +1,27 @@
 """A pool's workers: their loop, and starting and replacing them."""
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
 import os
+import select
 import signal
 import threading
-from multiprocessing import connection, pool
+import time
+from multiprocessing import pool
 from typing import Any
 
+from ..._native import ParentPipe
 from ..._tracebacks import add_note
-from .._parent_death import ParentPipe
 from .._tasks.service import Tasks
 from .._tasks.starting import start_all
 from .._tasks.worker import Worker
 from ..synchronize import Event
-from ._engine import PoolEngine
+from ._engine import PoolEngine, describe_end
 
 _standard: Any = pool
 # Waiting tasks fail once every worker has failed to start this many times in a row.
 _MAX_FAILED_STARTS = 3
-_PAUSE_SECONDS = 0.25
+_PAUSE_MILLISECONDS = 250
+_ENDING_SECONDS = 0.00005
 # Tells a worker that the pool's owner has ended. Programs count theirs up from SIGRTMIN.
 _OWNER_ENDED = signal.SIGRTMAX - 1
 
@@ -66,13 +68,14 @@ def _run_one(worker: Worker) -> None:
     del outcome
 
 
-def _describe_end(process: Any) -> str:
-    if process.exitcode >= 0:
-        return f"exited with code {process.exitcode}"
-    number = -process.exitcode
-    name = signal.Signals(number).name if number in set(signal.Signals) else "unnamed"
-    hint = "; the kernel sends that when memory runs out" if number == signal.SIGKILL else ""
-    return f"was killed by signal {number} ({name}){hint}"
+class _Place:
+    """One worker after another has it."""
+
+    def __init__(self) -> None:
+        self.process: Any = None
+        self.has_started = Event()
+        # How many in a row have ended without setting that, or could not be started at all.
+        self.failures = 0
 
 
 class Workers:
@@ -82,42 +85,44 @@ class Workers:
         self.engine, self.processes = engine, owner._pool
         self.ctx, self.new_process = owner._ctx, owner.Process
         self.arguments = owner._initializer, owner._initargs, owner._maxtasksperchild
-        # Each worker, what it sets once it has started, and how many have failed to in its place.
-        self.starts: list[tuple[Any, Event, int]] = []
-        # For each worker that is yet to be replaced, how many have failed to start in its place.
-        self.vacancies: list[int] = []
-        self.lock = threading.RLock()
+        # The places that have a worker, by its sentinel, and those that have none.
+        self.taken: dict[int, _Place] = {}
+        self.vacant: list[_Place] = []
+        self.lock, self.poller = threading.RLock(), select.poll()
+        self.poller.register(engine.notifier.fd, select.POLLIN)
 
     def start(self, count: int) -> None:
         """Have that many."""
-
-        def note(process: Any, has_started: Event) -> None:
-            self.processes.append(process)
-            failures = self.vacancies.pop() if self.vacancies else 0
-            self.starts.append((process, has_started, failures))
-
         with self.lock:
-            start_all([self._make() for _ in range(count - len(self.processes))], note)
+            self.vacant += [_Place() for _ in range(len(self.processes) + len(self.vacant), count)]
+            self._fill()
 
-    def _make(self) -> tuple[Any, Event]:
-        has_started, pipe = Event(), ParentPipe.for_child()
-        ties = pipe, has_started, self.engine.keeps_to_budget
+    def _fill(self) -> None:
+        start_all([(self._make(place), place) for place in self.vacant], self._note)
+
+    def _make(self, place: _Place) -> Any:
+        pipe = ParentPipe(may_share=True)
+        ties = pipe, place.has_started, self.engine.keeps_to_budget
         args = self.engine.tasks, ties, *self.arguments
         process = self.new_process(self.ctx, target=_work, args=args)
         process.name = process.name.replace("Process", "PoolWorker")
         process.daemon = True
         pipe.hold_for(process)
-        return process, has_started
+        return process
+
+    def _note(self, process: Any, place: _Place) -> None:
+        self.processes.append(process)
+        self.vacant.remove(place)
+        place.process, self.taken[process.sentinel] = process, place
+        self.poller.register(process.sentinel, select.POLLIN)
 
     def watch(self) -> None:
         """The loop of the thread that replaces them, until the pool has ended."""
         thread: Any = threading.current_thread()
         engine = self.engine
         while True:
-            sentinels = [process.sentinel for process, _, _ in self.starts]
-            pause = _PAUSE_SECONDS if self.vacancies else None
-            connection.wait([*sentinels, engine.notifier.fd], pause)
-            with contextlib.suppress(BlockingIOError):
+            ready = dict(self.poller.poll(_PAUSE_MILLISECONDS if self.vacant else None))
+            if ready.pop(engine.notifier.fd, None):
                 os.eventfd_read(engine.notifier.fd)
             if thread._state == pool.CLOSE:
                 engine.begin_closing()
@@ -126,27 +131,38 @@ class Workers:
             if thread._state == pool.CLOSE and not engine.jobs:
                 return engine.stop()
             with self.lock:
-                self._replace_ended()
+                ended = [it for it in self.taken.items() if it[1].process.exitcode is not None]
+                for sentinel, place in ended:
+                    self._vacate(sentinel, place)
+                self._replace()
+            if ready and not ended:
+                # A process closes its sentinel before it ends, and may need this core to get there.
+                time.sleep(_ENDING_SECONDS)
 
-    def _replace_ended(self) -> None:
-        for start in [start for start in self.starts if start[0].exitcode is not None]:
-            process, has_started, failures = start
-            self.starts.remove(start)
-            self.processes[:] = [other for other in self.processes if other is not process]
-            self.engine.note_ending(process.pid, how := _describe_end(process))
-            self.vacancies.append(0 if has_started.is_set() else failures + 1)
+    def _vacate(self, sentinel: int, place: _Place) -> None:
+        self.poller.unregister(sentinel)
+        self.vacant.append(self.taken.pop(sentinel))
+        process, place.process = place.process, None
+        self.processes[:] = [other for other in self.processes if other is not process]
+        self.engine.note_ending(process.pid, process.exitcode)
+        place.failures = 0 if place.has_started.is_set() else place.failures + 1
+        place.has_started.clear()
+        if place.failures:
             self._give_up_if_hopeless(
-                f"the last one (pid {process.pid}) {how}. Look on standard error for a failure of "
-                "the initializer, or of importing the main module."
+                f"the last one (pid {process.pid}) {describe_end(process.exitcode)}. Look on "
+                "standard error for a failure of the initializer, or of importing the main module."
             )
+
+    def _replace(self) -> None:
         try:
-            self.start(len(self.processes) + len(self.vacancies))
+            self._fill()
         # The standard pool's thread would end with the error, and the pool would hang.
         except Exception as error:  # noqa: BLE001 - the waiting tasks get it, if it lasts
-            self.vacancies = [failures + 1 for failures in self.vacancies]
+            for place in self.vacant:
+                place.failures += 1
             self._give_up_if_hopeless(f"starting the last one raised {error!r}")
 
     def _give_up_if_hopeless(self, reason: str) -> None:
-        starting = [0 if started.is_set() else failures for _, started, failures in self.starts]
-        if min(self.vacancies + starting) >= _MAX_FAILED_STARTS:
+        places = *self.taken.values(), *self.vacant
+        if all(it.failures >= _MAX_FAILED_STARTS and not it.has_started.is_set() for it in places):
             self.engine.fail_waiting(f"no worker of the pool can start: {reason}")

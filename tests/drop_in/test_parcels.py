@@ -1,0 +1,62 @@
+"""Messages for which the heap has no room, which their readers fetch from their senders."""
+
+import os
+from multiprocessing import connection
+
+import pytest
+from support import DEADLINE
+from tensorhop.multiprocessing import _parcels
+
+SMALL_HEAP = {"TENSORHOP_BUDGET": "4MiB"}
+
+
+def fetch(parcel):
+    return _parcels._fetch(parcel.address, parcel.question, parcel.answer, None)
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_a_sender_goes_on_if_the_reader_is_killed(programs, kind):
+    source = f"""
+        import os, tensorhop.multiprocessing as mp
+        from support import finish
+        from tensorhop.multiprocessing import _parcels
+        context = mp.get_context("fork")
+        queue = context.{kind}()
+        def die_before_fetching():
+            _parcels.connection.Client = lambda _: os.kill(os.getpid(), 9)
+            queue.get()
+        (reader := context.Process(target=die_before_fetching)).start()
+        (sender := context.Process(target=lambda: [*map(queue.put, (bytes(8 << 20), 1))])).start()
+        reader.join()
+        assert reader.exitcode == -9 and queue.get() == 1
+        finish(sender)
+    """
+    programs.run_source(source, env=SMALL_HEAP)
+
+
+def test_the_child_of_a_bare_fork_hands_over_its_own(programs):
+    source = """
+        import os, threading, tensorhop.multiprocessing as mp
+        queue = mp.get_context("fork").SimpleQueue()
+        threading.Thread(target=queue.put, args=(b"p" * (8 << 20),)).start()
+        assert queue.get() == b"p" * (8 << 20)
+        child = os.fork() or queue.put(b"c" * (8 << 20)) or os._exit(0)
+        assert queue.get() == b"c" * (8 << 20) and os.waitpid(child, 0)[1] == 0
+    """
+    programs.run_source(source, env=SMALL_HEAP)
+
+
+@pytest.mark.parametrize("question", [b"", bytes(16), bytes(1000)])
+def test_only_the_right_secret_fetches_one(question):
+    parcel = _parcels.Parcel("contents")
+    with connection.Client(parcel.address) as stranger, pytest.raises((EOFError, OSError)):
+        stranger.send_bytes(question)
+        stranger.recv_bytes()
+    assert not parcel.is_fetched.is_set()
+    assert fetch(parcel) == "contents" and parcel.is_fetched.wait(DEADLINE)
+
+
+def test_nothing_is_unpickled_from_one_who_lacks_the_senders_secret():
+    parcel = _parcels.Parcel("contents")
+    with pytest.raises(ConnectionRefusedError, match="sender of this message ended"):
+        _parcels._fetch(parcel.address, parcel.question, os.urandom(16), None)
