@@ -3,7 +3,9 @@
     python benches/operations.py [--rounds 2] [--seconds 0.1] [WORD ...]
 
 Each is timed in a program that never mentions tensorhop, and checks its results. The two sides take
-turns, and each keeps its best time. The worst ratio comes first. Words choose among the names.
+turns, and the round with the median ratio counts. Two rounds can be off by a third, so an operation
+that is not clearly faster is timed afresh in many more. The worst ratio comes first. Words choose
+among the names.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import multiprocessing
 import multiprocessing.pool
 import os
 import queue
+import statistics
 import subprocess
 import sys
 import time
@@ -28,6 +31,7 @@ import numpy as np
 
 WORKERS = max(len(os.sched_getaffinity(0)) // 2, 2)
 BATCH = 16
+CLEARLY_FASTER, CLOSE_ROUNDS = 1.1, 15
 FORK: Any = multiprocessing.get_context("fork")
 Timed = Iterator[Callable[[], object]]
 # Each sets up, yields what is to be timed, and cleans up.
@@ -431,11 +435,12 @@ def compare(names: list[str], rounds: int, seconds: float) -> None:
             print(name, file=side.stdin, flush=True)
             return float(side.stdout.readline())
 
-        rows = []
-        for name in names:
+        def measure(name: str, rounds: int) -> tuple[float, str, float, float]:
             times = [[ask(side, name) for side in sides] for _ in range(rounds)]
-            plain, ours = map(min, zip(*times, strict=True))
-            rows.append((plain / ours, name, plain, ours))
+            return statistics.median_low((plain / ours, name, plain, ours) for plain, ours in times)
+
+        rows = [measure(name, rounds) for name in names]
+        rows = [row if row[0] > CLEARLY_FASTER else measure(row[1], CLOSE_ROUNDS) for row in rows]
     print("| Operation | plain, µs | `run`, µs | ratio |\n|---|--:|--:|--:|")
     for ratio, name, plain, ours in sorted(rows):
         print(f"| {name} | {1e6 * plain:,.1f} | {1e6 * ours:,.1f} | {ratio:.2f} |")
