@@ -2,8 +2,9 @@
 
 import atexit
 import errno
+import functools
 import gc
-import multiprocessing
+import multiprocessing.pool
 import os
 import sys
 import threading
@@ -193,3 +194,41 @@ def test_tensorhops_own_threads_cause_no_such_warning():
 
     (child := fork.Process(target=fork_beside_a_name)).start()
     finish(child)
+
+
+def leave_a_process_behind(path, ends_by_kill=False):
+    """That keeps the worker's sentinel open, until the file is there."""
+    if not os.fork():
+        wait_until(path.exists, "the test's end", 2 * DEADLINE)
+        os._exit(0)
+    if ends_by_kill:
+        os.kill(os.getpid(), 9)
+    return os.getpid()
+
+
+@pytest.fixture
+def at_the_end(tmp_path):
+    yield tmp_path / "over"
+    (tmp_path / "over").touch()
+
+
+@pytest.mark.parametrize(
+    "make", [fork.Pool, functools.partial(multiprocessing.pool.Pool, context=fork)]
+)
+def test_a_pool_replaces_one_whose_sentinel_stays_open(make, at_the_end):
+    with make(1, maxtasksperchild=1) as workers:
+        pids = workers.map_async(leave_a_process_behind, [at_the_end] * 3, 1).get(DEADLINE)
+    assert len(set(pids)) == 3
+
+
+def test_a_pool_replaces_a_killed_one_whose_sentinel_stays_open(at_the_end):
+    with fork.Pool(1) as workers:
+        with pytest.raises(tensorhop.WorkerDiedError, match="SIGKILL"):
+            workers.apply_async(leave_a_process_behind, [at_the_end, True]).get(DEADLINE)
+        assert workers.apply_async(abs, [-1]).get(DEADLINE) == 1
+
+
+def test_an_executor_replaces_one_whose_sentinel_stays_open(at_the_end):
+    with ProcessPoolExecutor(1, tensorhop.get_context("spawn"), max_tasks_per_child=1) as executor:
+        pids = set(executor.map(leave_a_process_behind, [at_the_end] * 3, timeout=DEADLINE))
+    assert len(pids) == 3

@@ -92,6 +92,27 @@ def test_a_program_that_only_forks_gets_no_module_that_adds_work_to_each_fork(pr
     programs.run_source(source, launcher=RUN)
 
 
+@pytest.mark.parametrize(
+    "path", ["Pool", "worker", "Pool.__init__", "Pool.apply_async", "Pool._handle_results"]
+)
+def test_a_part_of_the_standard_pool_that_the_program_replaces_is_used(programs, path):
+    source = f"""
+        import multiprocessing.pool, operator
+        fork = multiprocessing.get_context("fork")
+        old, was_used = operator.attrgetter("{path}")(multiprocessing.pool), fork.Event()
+        if isinstance(old, type):
+            class new(old):
+                def __init__(self, *args, **kwargs):
+                    was_used.set(), super().__init__(*args, **kwargs)
+        else:
+            new = lambda *args, **kwargs: was_used.set() or old(*args, **kwargs)
+        multiprocessing.pool.{path} = new
+        with fork.Pool(1) as pool:
+            assert pool.apply(abs, [-1]) == 1 and was_used.is_set()
+    """
+    programs.run_source(source, launcher=RUN)
+
+
 def test_a_lasting_name_leaves_the_programs_finalizers_in_their_order(programs):
     source = """
         import atexit, os, weakref, tensorhop

@@ -82,7 +82,7 @@ mod _native {
     /// Those that this process may use, within its cgroup's quota.
     #[pyfunction]
     fn cores() -> usize {
-        std::thread::available_parallelism().map_or(1, usize::from)
+        raw::cores()
     }
 
     /// For a fork handler: Python code would cost each fork a copy of every page that it touches.

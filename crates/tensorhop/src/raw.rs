@@ -50,6 +50,7 @@ pub use crate::sync::waiters::WaitSlot;
 pub use crate::sys::fork::Guarded;
 pub use crate::sys::janitor::Chore;
 pub use crate::sys::libraries::loaded as loaded_libraries;
+pub use crate::sys::limits::cores;
 pub use crate::sys::lock;
 pub use crate::sys::openmp::suit_openmp_to_crowding;
 pub use crate::sys::pages::discard_before_free;

@@ -17,10 +17,17 @@ Hooks that a module offers to everybody, such as `os.register_at_fork`, need no 
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 PATCHES: list["Patch"] = []
+
+
+def is_function_of(function: object, *packages: str) -> bool:
+    """By its type too, since a proxy passes on the attributes of what it wraps."""
+    home = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else ""
+    return home.partition(".")[0] in packages
 
 
 class Patch:
@@ -101,9 +108,10 @@ class Patch:
         except AttributeError:
             return None
 
-    def _is_foreign(self, function: object) -> bool:
-        home = getattr(function, "__globals__", {}).get("__name__", self.module)
-        return bool(home.partition(".")[0] != self.module.partition(".")[0])
+    def _is_foreign(self, function: Any) -> bool:
+        function = function.__func__ if type(function) is types.MethodType else function
+        is_inherited = type(function) is types.MethodDescriptorType
+        return not (is_inherited or is_function_of(function, self.module.partition(".")[0]))
 
     def _find_mismatch(self) -> str | None:
         owners = [path.rpartition(".")[0] for path in self.adds]
@@ -197,8 +205,11 @@ POOLS = Patch(
     "multiprocessing.pool",
     where="multiprocessing/pool/_pipes.py",
     why="A pool that is made from the standard class reaches into its queues, so those have real "
-    "pipes. Their large messages go through the heap.",
-    replaces=["Pool._setup_queues(._inqueue, ._outqueue, ._quick_put, ._quick_get, ._ctx)"],
+    "pipes. Their large messages go through the heap, and no thread spins on an unread result.",
+    replaces=[
+        "Pool._setup_queues(._inqueue, ._outqueue, ._quick_put, ._quick_get, ._ctx)",
+        "Pool._wait_for_updates(sentinels, change_notifier, timeout)",
+    ],
 )
 EXECUTORS = Patch(
     "executors",

@@ -125,6 +125,7 @@ class Manager(Engine):
         self.feeder = threading.Thread(target=self.feed, name="QueueFeederThread", daemon=True)
         # By its sentinel: each worker, and what it sets when it has done its share.
         self.workers: dict[int, tuple[Any, Event | None]] = {}
+        self.recycles = bool(executor._max_tasks_per_child)
         # Once the executor is to break: why, as a traceback's text or as nothing.
         self.breakage: str | None = None
         # The standard executor takes a worker to be busy for each task that it could not send.
@@ -218,6 +219,8 @@ class Manager(Engine):
                     self._bury(fd)
                 elif fd != self.fileno():
                     self.wakeup.clear()
+            if self.recycles:
+                self._bury_retired()
         self._end()
 
     def _is_shutting_down(self) -> bool:
@@ -234,6 +237,12 @@ class Manager(Engine):
                 for item in list(self.jobs.values()):
                     item.future.cancel()
         return True
+
+    def _bury_retired(self) -> None:
+        """What a worker has left running may keep its sentinel open."""
+        for sentinel, (worker, has_retired) in list(self.workers.items()):
+            if has_retired and has_retired.is_set() and worker.exitcode is not None:
+                self._bury(sentinel)
 
     def _bury(self, sentinel: int) -> None:
         """Replace a worker that has done its share. Any other end breaks the executor."""

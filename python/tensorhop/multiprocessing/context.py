@@ -203,7 +203,10 @@ class BaseContext(context.BaseContext):
         maxtasksperchild: int | None = None,
     ) -> Any:
         """Return a pool, in which a dead worker fails its task."""
-        return pool.Pool(processes, initializer, initargs, maxtasksperchild, self.get_context())
+        arguments = processes, initializer, initargs, maxtasksperchild
+        if not pool._can_stand_in():
+            return context.BaseContext.Pool(self, *arguments)
+        return pool.Pool(*arguments, self.get_context())
 
     def get_context(  # type: ignore[override]
         self, method: str | None = None, *, pin_memory: bool = False

@@ -12,7 +12,7 @@ pub(super) fn number(path: &Path) -> Option<u64> {
 }
 
 /// The cores that this process may use, as of the first call.
-pub(crate) fn cores() -> usize {
+pub fn cores() -> usize {
     static CORES: AtomicUsize = AtomicUsize::new(0);
     if CORES.load(Relaxed) == 0 {
         CORES.store(std::thread::available_parallelism().map_or(1, usize::from), Relaxed);

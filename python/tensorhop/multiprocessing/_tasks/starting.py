@@ -13,7 +13,7 @@ from multiprocessing import context, current_process, popen_fork, process, util
 from typing import Any
 
 from ... import _journal
-from ..._patch.registry import PROCESSES
+from ..._patch.registry import PROCESSES, is_function_of
 from .._processes import starts_by_fork
 
 # This stands in for the methods of `Popen` that use just these names. Python 3.13 added the second
@@ -33,9 +33,7 @@ _Note = Callable[[Any, Any], None]
 
 
 def _is_usual(function: object) -> bool:
-    """By its type too, since a proxy passes on the attributes of what it wraps."""
-    home = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else ""
-    return home.partition(".")[0] in ("multiprocessing", "tensorhop")
+    return is_function_of(function, "multiprocessing", "tensorhop")
 
 
 def _is_plainly_forked(worker: Any) -> bool:

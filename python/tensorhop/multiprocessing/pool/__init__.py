@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing import pool, util
 from typing import Any, ClassVar
 
+from ..._patch.registry import POOLS
 from .. import _standard
 from .._tasks.repeated import Repeated, is_worth_repeating
 from .._tasks.service import Tasks
@@ -21,6 +22,20 @@ __getattr__ = _standard.fallback("multiprocessing.pool")
 
 ThreadPool = pool.ThreadPool
 _cpu_count = getattr(os, "process_cpu_count", os.cpu_count)
+_BYPASSED = [
+    f"Pool.{name}"
+    for name in (
+        *("__init__", "apply_async", "imap", "imap_unordered", "_map_async", "_setup_queues"),
+        *("_repopulate_pool", "_repopulate_pool_static", "_maintain_pool", "_join_exited_workers"),
+        *("_handle_workers", "_handle_tasks", "_handle_results", "_terminate_pool"),
+    )
+]
+
+
+def _can_stand_in() -> bool:
+    """False if the program has replaced the standard class, or a part that ours would not call."""
+    is_same_class = pool.Pool is Pool.__base__ and pool.Pool.__module__ == pool.__name__
+    return is_same_class and all(map(POOLS.is_standard, ("worker", *_BYPASSED)))
 
 
 def clean_worker(*args: Any, **kwargs: Any) -> None:

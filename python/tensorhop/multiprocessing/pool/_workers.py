@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._native import ParentPipe
 from ..._tracebacks import add_note
+from ..._waiting import LONGEST_SLEEP
 from .._tasks.service import Tasks
 from .._tasks.starting import start_all
 from .._tasks.worker import Worker
@@ -20,7 +21,6 @@ from ._engine import PoolEngine, describe_end
 _standard: Any = pool
 # Waiting tasks fail once every worker has failed to start this many times in a row.
 _MAX_FAILED_STARTS = 3
-_PAUSE_MILLISECONDS = 250
 _ENDING_SECONDS = 0.00005
 # Tells a worker that the pool's owner has ended. Programs count theirs up from SIGRTMIN.
 _OWNER_ENDED = signal.SIGRTMAX - 1
@@ -121,7 +121,8 @@ class Workers:
         thread: Any = threading.current_thread()
         engine = self.engine
         while True:
-            ready = dict(self.poller.poll(_PAUSE_MILLISECONDS if self.vacant else None))
+            # A start may have failed, and what a worker has left running may keep its sentinel.
+            ready = dict(self.poller.poll(1000 * LONGEST_SLEEP))
             if ready.pop(engine.notifier.fd, None):
                 os.eventfd_read(engine.notifier.fd)
             if thread._state == pool.CLOSE:
