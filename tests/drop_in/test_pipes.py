@@ -99,7 +99,9 @@ def test_the_bytes_of_a_message_are_its_pickle_and_can_be_passed_on(thread, dupl
     thread.submit(lambda: [writer.send(LARGE) for _ in range(3)])
     data, room = reader.recv_bytes(), bytearray(2 * LARGE.nbytes)
     assert (pickle.loads(data) == LARGE).all()
-    assert reader.recv_bytes_into(room) == len(data) and (pickle.loads(room) == LARGE).all()
+    # A process's first array has a longer pickle than its later ones.
+    length = reader.recv_bytes_into(room)
+    assert len(room.rstrip(b"\0")) == length and (pickle.loads(room[:length]) == LARGE).all()
     other_reader, other_writer = mp.Pipe(duplex)
     relay = threading.Thread(target=other_writer.send_bytes, args=(data,))
     relay.start()
