@@ -41,15 +41,14 @@ def _mark_after_threads() -> None:
 
 
 def _follow_children(util: Any) -> None:
-    """A child copies each page that it touches, so this does without a `Finalize` and locks."""
+    """A child copies each page that it touches, so this reads attributes and calls little."""
     if not CHILDS_END.fits():
         return
-    set_name, mark_exiting, last = _native.set_name, _native.mark_exiting, (-sys.maxsize, 0)
-    finalizers = util._finalizer_registry
+    set_name, mark_exiting, last = _native.set_name, _native.mark_exiting, -sys.maxsize
 
     def begin_child(_module: object = None) -> None:
         set_name(util.process._current_process._name)
-        finalizers[last] = end_child
+        util.Finalize(None, end_child, (), None, last)
 
     def end_child() -> None:
         if len(util.threading._active) > 1:

@@ -1,7 +1,7 @@
 """Messages for which the heap has no room, which their readers fetch from their senders."""
 
 import os
-from multiprocessing import connection
+import socket
 
 import pytest
 from support import DEADLINE
@@ -11,7 +11,12 @@ SMALL_HEAP = {"TENSORHOP_BUDGET": "4MiB"}
 
 
 def fetch(parcel):
-    return _parcels._fetch(parcel.address, parcel.question, parcel.answer, None)
+    return _parcels._fetch(parcel.address, parcel.question, parcel.answer, parcel.size, None)
+
+
+def connected_to(parcel):
+    (end := socket.socket(socket.AF_UNIX)).connect(parcel.address)
+    return end
 
 
 @pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
@@ -23,7 +28,7 @@ def test_a_sender_goes_on_if_the_reader_is_killed(programs, kind):
         context = mp.get_context("fork")
         queue = context.{kind}()
         def die_before_fetching():
-            _parcels.connection.Client = lambda _: os.kill(os.getpid(), 9)
+            _parcels.socket.socket.connect = lambda *_: os.kill(os.getpid(), 9)
             queue.get()
         (reader := context.Process(target=die_before_fetching)).start()
         (sender := context.Process(target=lambda: [*map(queue.put, (bytes(8 << 20), 1))])).start()
@@ -46,17 +51,41 @@ def test_the_child_of_a_bare_fork_hands_over_its_own(programs):
     programs.run_source(source, env=SMALL_HEAP)
 
 
-@pytest.mark.parametrize("question", [b"", bytes(16), bytes(1000)])
+@pytest.mark.parametrize("question", [b"?", bytes(16)])
 def test_only_the_right_secret_fetches_one(question):
     parcel = _parcels.Parcel("contents")
-    with connection.Client(parcel.address) as stranger, pytest.raises((EOFError, OSError)):
-        stranger.send_bytes(question)
-        stranger.recv_bytes()
+    with connected_to(parcel) as stranger:
+        stranger.sendall(question)
+        assert stranger.recv(1) == b""
     assert not parcel.is_fetched.is_set()
     assert fetch(parcel) == "contents" and parcel.is_fetched.wait(DEADLINE)
 
 
+def test_one_who_connects_and_is_silent_delays_nobody():
+    parcel = _parcels.Parcel("contents")
+    with connected_to(parcel):
+        assert fetch(parcel) == "contents"
+
+
+def test_one_arrives_under_gevent_and_blocks_no_signal(programs):
+    pytest.importorskip("gevent")
+    source = """
+        from gevent import monkey
+        monkey.patch_all()
+        import signal, sys, tensorhop.multiprocessing as mp
+        from support import finish
+        context = mp.get_context("fork")
+        queue = context.Queue()
+        read = lambda: sys.exit(queue.get() != bytes(8 << 20))
+        (reader := context.Process(target=read)).start()
+        queue.put(bytes(8 << 20))
+        finish(reader)
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    """
+    programs.run_source(source, env=SMALL_HEAP)
+
+
 def test_nothing_is_unpickled_from_one_who_lacks_the_senders_secret():
     parcel = _parcels.Parcel("contents")
-    with pytest.raises(ConnectionRefusedError, match="sender of this message ended"):
-        _parcels._fetch(parcel.address, parcel.question, os.urandom(16), None)
+    with pytest.raises(ConnectionError, match="sender of this message ended"):
+        _parcels._fetch(parcel.address, parcel.question, os.urandom(16), parcel.size, None)

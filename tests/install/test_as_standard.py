@@ -93,7 +93,11 @@ def test_a_program_that_only_forks_gets_no_module_that_adds_work_to_each_fork(pr
 
 
 @pytest.mark.parametrize(
-    "path", ["Pool", "worker", "Pool.__init__", "Pool.apply_async", "Pool._handle_results"]
+    "path",
+    [
+        *("Pool", "worker", "Pool.__init__", "Pool.apply_async", "Pool._handle_results"),
+        *("Pool._wait_for_updates", "ApplyResult", "ApplyResult.get", "IMapIterator.__next__"),
+    ],
 )
 def test_a_part_of_the_standard_pool_that_the_program_replaces_is_used(programs, path):
     source = f"""
@@ -106,11 +110,23 @@ def test_a_part_of_the_standard_pool_that_the_program_replaces_is_used(programs,
                     was_used.set(), super().__init__(*args, **kwargs)
         else:
             new = lambda *args, **kwargs: was_used.set() or old(*args, **kwargs)
-        multiprocessing.pool.{path} = new
+        multiprocessing.pool.{path} = staticmethod(new) if "updates" in "{path}" else new
         with fork.Pool(1) as pool:
-            assert pool.apply(abs, [-1]) == 1 and was_used.is_set()
+            assert pool.apply(abs, [-1]) == next(pool.imap(abs, [-1])) == 1
+        assert was_used.is_set()
     """
     programs.run_source(source, launcher=RUN)
+
+
+def test_a_manager_works_after_its_module_has_been_imported_again(programs):
+    source = """
+        import sys, tensorhop.multiprocessing as mp
+        from unittest import mock
+        for number in range(2):
+            with mock.patch.dict(sys.modules), mp.get_context("fork").Manager() as manager:
+                assert manager.list([number])[0] == number
+    """
+    programs.run_source(source)
 
 
 def test_a_lasting_name_leaves_the_programs_finalizers_in_their_order(programs):

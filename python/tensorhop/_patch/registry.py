@@ -74,7 +74,7 @@ class Patch:
         return self._originals[path] if path in self._originals else self._find(path)
 
     def is_standard(self, path: str) -> bool:
-        """False for a function that the program has replaced by its own."""
+        """False for a function or a class that the program has replaced by its own."""
         found = self._find(path)
         return found is self._replacements.get(path) or not self._is_foreign(found)
 
@@ -87,8 +87,8 @@ class Patch:
         for path, new in replacements.items():
             owner, _, name = path.rpartition(".")
             self._originals.setdefault(path, self._find(path))
-            self._replacements[path] = new
             setattr(self._find(owner), name, new)
+            self._replacements[path] = self._find(path)
         return True
 
     def wrap(self, wrappers: dict[str, Callable[[Any], Any]]) -> bool:
@@ -109,6 +109,8 @@ class Patch:
             return None
 
     def _is_foreign(self, function: Any) -> bool:
+        if isinstance(function, type):
+            return function.__module__ != self.module
         function = function.__func__ if type(function) is types.MethodType else function
         is_inherited = type(function) is types.MethodDescriptorType
         return not (is_inherited or is_function_of(function, self.module.partition(".")[0]))
@@ -275,7 +277,7 @@ CHILDS_END = Patch(
     "multiprocessing.util",
     where="_activity.py",
     why="A child shows its name, and its last finalizer tells an exit from a kill.",
-    reads=["_finalizer_registry", "process._current_process._name", "threading._active"],
+    reads=["process._current_process._name", "threading._active"],
 )
 CLEAN_EXIT = Patch(
     "clean exit",

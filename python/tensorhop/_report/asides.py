@@ -25,6 +25,10 @@ def _note(what: str, why: str, place: places.Place = ("", 0)) -> None:
         _journal.note("aside", what=what, why=why, file=place[0], line=place[1])
 
 
+def note_here(what: str, why: str) -> None:
+    _note(what, why, places.here()[0])
+
+
 def note_patches() -> None:
     """Those that were needed, and did not fit."""
     for patch in PATCHES:
@@ -52,15 +56,15 @@ def _standard_queue(queue: object) -> None:
         why = "it was made from its class, and not by a context"
     else:
         why = f"{package} has a class of its own"
-    _note("a standard queue", why, places.here()[0])
+    note_here("a standard queue", why)
 
 
 def _multiprocess_queue(_queue: object) -> None:
-    _note("a queue of `multiprocess`", "that is a separate package", places.here()[0])
+    note_here("a queue of `multiprocess`", "that is a separate package")
 
 
 def _shared_memory(_block: object) -> None:
-    _note("SharedMemory", "it lies in /dev/shm, as without tensorhop", places.here()[0])
+    note_here("SharedMemory", "it lies in /dev/shm, as without tensorhop")
 
 
 def _torchs_sharing(_storage: object) -> None:

@@ -10,10 +10,16 @@ from . import connection
 
 
 class _Serializer(str):
-    """The name of the connections to use. A process that unpickles it imports this module."""
+    """The name of the connections to use. A process that unpickles it learns that name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _serializer, ()
 
 
-_SERIALIZER = _Serializer("tensorhop")
+def _serializer() -> _Serializer:
+    name, managers = _Serializer("tensorhop"), _imports.import_safely(MANAGERS.module)
+    managers.listener_client[name] = connection.Listener, connection.Client
+    return name
 
 
 def _lingering(client: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,14 +37,13 @@ def _finalize(
     standard(process, address, authkey, state, client, *args, **kwargs)
 
 
-def _patch(managers: Any) -> None:
-    if MANAGERS.apply({"BaseManager._finalize_manager": staticmethod(_finalize)}):
-        managers.listener_client[_SERIALIZER] = connection.Listener, connection.Client
+def _patch(_managers: object) -> None:
+    MANAGERS.apply({"BaseManager._finalize_manager": staticmethod(_finalize)})
 
 
 def start(ctx: Any) -> Any:
-    managers = _imports.import_safely(MANAGERS.module)
-    manager = managers.SyncManager(serializer=_SERIALIZER if MANAGERS.fits() else "pickle", ctx=ctx)
+    cls = _imports.import_safely(MANAGERS.module).SyncManager
+    manager = cls(serializer=_serializer() if MANAGERS.fits() else "pickle", ctx=ctx)
     manager.start()
     return manager
 

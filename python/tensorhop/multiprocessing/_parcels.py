@@ -8,10 +8,10 @@ with the other.
 import contextlib
 import functools
 import os
-import signal
+import selectors
+import socket
 import threading
 import time
-from multiprocessing import connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -24,32 +24,42 @@ _RETRY_SECONDS = 0.01
 
 # Those that wait for their readers, by the secret to ask with.
 _parcels: dict[bytes, "Parcel"] = {}
-# One, unless two threads needed the first at once.
-_listeners: list[connection.Listener] = []
+# All that this process serves on. Plain sockets, since gevent makes those cooperative.
+_sockets: set[socket.socket] = set()
 
 
-def _answer(end: Any) -> None:
-    # The reader may die at any point.
-    with contextlib.suppress(OSError, EOFError), end:
-        if parcel := _parcels.pop(end.recv_bytes(_SECRET_BYTES), None):
-            parcel.hand_over(end)
-
-
-def _serve(listener: connection.Listener) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+def _serve(listener: socket.socket) -> None:
+    """It waits for all questions at once, so one who connects and is silent delays nobody."""
+    (selector := selectors.PollSelector()).register(listener, selectors.EVENT_READ)
     while True:
-        try:
-            _answer(listener.accept())
-        except OSError:  # No descriptor is free just now.
-            time.sleep(_RETRY_SECONDS)
+        for key, _ in selector.select():
+            if (end := key.data) is not None:
+                selector.unregister(end)
+                _answer(end)
+                continue
+            try:
+                _sockets.add(end := listener.accept()[0])
+                selector.register(end, selectors.EVENT_READ, end)
+            except OSError:  # No descriptor is free just now.
+                time.sleep(_RETRY_SECONDS)
+
+
+def _answer(end: socket.socket) -> None:
+    # The reader may die at any point.
+    with contextlib.suppress(OSError), end:
+        end.settimeout(None)
+        if parcel := _parcels.pop(end.recv(_SECRET_BYTES), None):
+            parcel.hand_over(end)
+    _sockets.discard(end)
 
 
 @functools.cache
 def _address() -> str:
     """It has no file, which would go at exit before the feeders are joined."""
     _watch_forks()
-    address = f"\0tensorhop-parcels/{os.urandom(_SECRET_BYTES).hex()}"
-    _listeners.append(listener := connection.Listener(address, backlog=128))
+    _sockets.add(listener := socket.socket(socket.AF_UNIX))
+    listener.bind(address := f"\0tensorhop-parcels/{os.urandom(_SECRET_BYTES).hex()}")
+    listener.listen()
     threading.Thread(target=_serve, args=(listener,), daemon=True).start()
     return address
 
@@ -57,8 +67,8 @@ def _address() -> str:
 def _forget() -> None:
     _address.cache_clear()
     _parcels.clear()
-    while _listeners:
-        _listeners.pop().close()
+    while _sockets:
+        _sockets.pop().close()
 
 
 _watch_forks = _forks.in_children(_forget)
@@ -73,7 +83,7 @@ class Parcel:
 
     def __init__(self, obj: object) -> None:
         self.data, self.is_fetched = ForkingPickler.dumps(obj), threading.Event()
-        self.address = _address()
+        self.address, self.size = _address(), len(self.data)
         self.question, self.answer = os.urandom(_SECRET_BYTES), os.urandom(_SECRET_BYTES)
         _parcels[self.question] = self
 
@@ -85,12 +95,12 @@ class Parcel:
         # A spent ticket holds nothing, and opens for as long as anybody has its tensor.
         self.ticket = _native.send(byte, _native.Anchor(), policy)
         _native.spend(self.ticket)
-        return _fetch, (self.address, self.question, self.answer, byte)
+        return _fetch, (self.address, self.question, self.answer, self.size, byte)
 
-    def hand_over(self, end: Any) -> None:
+    def hand_over(self, end: socket.socket) -> None:
         try:
-            end.send_bytes(self.answer)
-            end.send_bytes(self.data)
+            end.sendall(self.answer, socket.MSG_NOSIGNAL)
+            end.sendall(self.data, socket.MSG_NOSIGNAL)
         finally:
             del self.data
             self.is_fetched.set()
@@ -108,9 +118,11 @@ class Parcel:
         return False
 
 
-def _fetch(address: str, question: bytes, answer: bytes, _byte: object) -> Any:
-    with connection.Client(address) as end:
-        end.send_bytes(question)
-        if end.recv_bytes(_SECRET_BYTES) != answer:
-            raise ConnectionRefusedError("the sender of this message ended before it was fetched")
-        return ForkingPickler.loads(end.recv_bytes())
+def _fetch(address: str, question: bytes, answer: bytes, size: int, _byte: object) -> Any:
+    with socket.socket(socket.AF_UNIX) as end, end.makefile("rb") as file:
+        end.settimeout(None)
+        end.connect(address)
+        end.sendall(question, socket.MSG_NOSIGNAL)
+        if file.read(_SECRET_BYTES) != answer or len(data := file.read(size)) != size:
+            raise ConnectionError("the sender of this message ended before it was fetched")
+    return ForkingPickler.loads(data)

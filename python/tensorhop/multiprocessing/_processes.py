@@ -88,6 +88,7 @@ def starting(standard: Callable[[Any], None], config: dict[str, object]) -> Any:
         target = getattr(self, "_target", None)
         if type(target) is FunctionType and target.__name__ == "_process_worker":
             _tie_if_standard_worker(self)
+        # The first test only spares the usual case a call, and the pages which that touches.
         if type(self) is fork_process or starts_by_fork(self):
             return standard(self)
         _include(self)

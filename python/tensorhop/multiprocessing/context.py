@@ -7,7 +7,7 @@ from multiprocessing import context, process, resource_tracker
 from multiprocessing import queues as standard_queues
 from typing import Any, TypeVar
 
-from .. import _imports, _native
+from .. import _imports, _journal, _native
 from .._patch import own_pickling
 from .._patch.standing_aside import heap_serves
 from .._torch import forking
@@ -204,7 +204,10 @@ class BaseContext(context.BaseContext):
     ) -> Any:
         """Return a pool, in which a dead worker fails its task."""
         arguments = processes, initializer, initargs, maxtasksperchild
-        if not pool._can_stand_in():
+        if part := pool._replaced_part():
+            if _journal.is_on:
+                why = f"the program has replaced multiprocessing.pool.{part}"
+                _imports.load("_report.asides").note_here("a standard pool", why)
             return context.BaseContext.Pool(self, *arguments)
         return pool.Pool(*arguments, self.get_context())
 

@@ -22,7 +22,8 @@ const CLOSED: u32 = 1 << 31;
 static GATE: AtomicU32 = AtomicU32::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Not a vector, since a fork copies each page that `malloc` writes to.
-static HOOKS: Guarded<[Option<&'static Hooks>; 8]> = Guarded::new([None; 8]);
+static HOOKS: Guarded<[Option<&'static Hooks>; MOST_HOOKS]> = Guarded::new([None; MOST_HOOKS]);
+const MOST_HOOKS: usize = 8;
 
 /// Points at one of the constants below, in a page that a fork wipes. Null until there are handlers.
 static WITNESS: AtomicPtr<AtomicU32> = AtomicPtr::new(std::ptr::null_mut());
@@ -60,7 +61,7 @@ fn insert(hooks: &'static Hooks, is_first: bool) {
     let mut all = HOOKS.lock();
     if !all.iter().flatten().any(|known| std::ptr::eq(*known, hooks)) {
         let last = all.iter().flatten().count();
-        all[last] = Some(hooks);
+        *all.get_mut(last).expect("MOST_HOOKS counts every static `Hooks`") = Some(hooks);
         all[..=last].rotate_right(is_first.into());
     }
 }

@@ -22,20 +22,25 @@ __getattr__ = _standard.fallback("multiprocessing.pool")
 
 ThreadPool = pool.ThreadPool
 _cpu_count = getattr(os, "process_cpu_count", os.cpu_count)
-_BYPASSED = [
-    f"Pool.{name}"
-    for name in (
+# The standard module's classes, each with the methods that ours do not call.
+_BYPASSED = {
+    "Pool": (
         *("__init__", "apply_async", "imap", "imap_unordered", "_map_async", "_setup_queues"),
         *("_repopulate_pool", "_repopulate_pool_static", "_maintain_pool", "_join_exited_workers"),
-        *("_handle_workers", "_handle_tasks", "_handle_results", "_terminate_pool"),
-    )
-]
+        *("_handle_workers", "_handle_tasks", "_handle_results", "_wait_for_updates"),
+        *("_get_sentinels", "_get_worker_sentinels", "_help_stuff_finish", "_terminate_pool"),
+    ),
+    "ApplyResult": ("__init__", "ready", "wait", "get", "_set"),
+    "MapResult": ("__init__", "_set"),
+    "IMapIterator": ("__init__", "next", "__next__", "_set", "_set_length"),
+    "IMapUnorderedIterator": ("_set",),
+}
 
 
-def _can_stand_in() -> bool:
-    """False if the program has replaced the standard class, or a part that ours would not call."""
-    is_same_class = pool.Pool is Pool.__base__ and pool.Pool.__module__ == pool.__name__
-    return is_same_class and all(map(POOLS.is_standard, ("worker", *_BYPASSED)))
+def _replaced_part() -> str | None:
+    """One that the program has replaced in the standard module, and that ours would not use."""
+    methods = (f"{cls}.{name}" for cls, names in _BYPASSED.items() for name in names)
+    return next((it for it in ("worker", *_BYPASSED, *methods) if not POOLS.is_standard(it)), None)
 
 
 def clean_worker(*args: Any, **kwargs: Any) -> None:

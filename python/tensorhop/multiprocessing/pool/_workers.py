@@ -112,6 +112,7 @@ class Workers:
 
     def _note(self, process: Any, place: _Place) -> None:
         self.processes.append(process)
+        self.engine.endings.pop(process.pid, None)
         self.vacant.remove(place)
         place.process, self.taken[process.sentinel] = process, place
         self.poller.register(process.sentinel, select.POLLIN)
