@@ -31,7 +31,7 @@ def builder(framework: int) -> Any:
     return _frameworks.for_number(framework).builder
 
 
-def usual_entries(subject: type | None) -> Any:
+def usual_entries(subject: object) -> Any:
     # Python sets this as it turns to the modules, after the finalizers of the first garbage.
     if sys.meta_path is None:
         return []  # The modules that would tell are gone, and so are those that a pickle names.

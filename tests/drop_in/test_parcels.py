@@ -5,6 +5,7 @@ import socket
 
 import pytest
 from support import DEADLINE
+from support.command import RUN
 from tensorhop.multiprocessing import _parcels
 
 SMALL_HEAP = {"TENSORHOP_BUDGET": "4MiB"}
@@ -89,3 +90,34 @@ def test_nothing_is_unpickled_from_one_who_lacks_the_senders_secret():
     parcel = _parcels.Parcel("contents")
     with pytest.raises(ConnectionError, match="sender of this message ended"):
         _parcels._fetch(parcel.address, parcel.question, os.urandom(16), parcel.size, None)
+
+
+def test_a_task_that_no_worker_fetches_goes_with_its_pool(programs):
+    source = """
+        import gc, multiprocessing, time
+        from support import DEADLINE, wait_until
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            from tensorhop.multiprocessing import _parcels
+            pool.apply_async(time.sleep, [DEADLINE])
+            pool.apply_async(len, [bytes(8 << 20)])
+            wait_until(lambda: _parcels._parcels)
+        del pool
+        gc.collect()
+        assert not _parcels._parcels
+    """
+    programs.run_source(source, launcher=RUN, env=SMALL_HEAP)
+
+
+def test_a_worker_that_dies_as_it_hands_its_result_over_fails_like_any_other(programs):
+    source = """
+        import multiprocessing, os, pytest, tensorhop
+        from support import DEADLINE
+        from tensorhop.multiprocessing import _parcels
+        _parcels.Parcel.hand_over = lambda *_: os.kill(os.getpid(), 9)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            with pytest.raises(multiprocessing.TimeoutError) as caught:
+                pool.apply_async(bytes, [8 << 20]).get(DEADLINE)
+            assert isinstance(caught.value, tensorhop.WorkerDiedError)
+            assert pool.apply(abs, [-1]) == 1
+    """
+    programs.run_source(source, launcher=RUN, env=SMALL_HEAP)

@@ -107,6 +107,11 @@ def test_standing_aside_is_explained(report):
     assert found["channels"] == [] and "ulimit -f" in found["not_carried"][0]["why"]
 
 
+def test_a_pool_that_stays_the_standard_one_is_listed(report):
+    found = report("plain.py", "changed_pool")["not_carried"][0]
+    assert found["what"] == "a standard pool" and "pool.Pool.imap" in found["why"]
+
+
 def test_every_rank_s_loader_is_covered(programs, finish, tmp_path):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
     launcher = (*RUN, f"--report={tmp_path / 'report.json'}", *torchrun)

@@ -21,6 +21,9 @@ _TORCHS = "torch.multiprocessing.reductions"
 # The usual value of an entry that had been changed already.
 _GONE = object()
 
+# False if the program has changed a standard module's pickler, or given it another.
+is_usual_in = _native.pickles_as_usual
+
 Entry = tuple[dict[Any, Any], object, object]
 
 
@@ -31,7 +34,7 @@ def _method(name: str) -> Entry:
 
 
 def usual_entries(subject: Any) -> list[Entry]:
-    """For plain containers (`None`), for any pickle (`object`), or for a type of tensor."""
+    """For plain containers (`None`), any pickle (`object`), a module's, or a type of tensor."""
     if subject is None:
         # Nothing else is asked about a number, a text or a container.
         entries = [
@@ -43,6 +46,9 @@ def usual_entries(subject: Any) -> list[Entry]:
         return [*entries, (vars(queues), "_ForkingPickler", _Pickler)] if queues else entries
     override: Entry = _ATTRIBUTES, "reducer_override", None
     reducers = _Pickler._extra_reducers
+    if isinstance(subject, ModuleType):
+        name = "ForkingPickler" if subject is reduction else "_ForkingPickler"
+        return [*usual_entries(object), (vars(subject), name, _Pickler)]
     if subject is object:
         return [
             *usual_entries(None)[:3],
@@ -62,12 +68,6 @@ def usual_entries(subject: Any) -> list[Entry]:
     }
     torchs = sys.modules.get(_TORCHS)
     return [override, *((reducers, cls, getattr(torchs, it, None)) for cls, it in names.items())]
-
-
-def is_usual_in(module: ModuleType) -> bool:
-    """False if the program has changed a standard module's pickler, or given it another."""
-    pickler = getattr(module, "_ForkingPickler", reduction.ForkingPickler)
-    return pickler is _Pickler and _native.pickles_as_usual(object)
 
 
 def torch_would_share(cls: type) -> bool:

@@ -7,6 +7,7 @@ A message for which the heap has no room at all goes as a parcel.
 
 import collections
 import contextlib
+import os
 import threading
 import time
 from multiprocessing import util
@@ -15,6 +16,7 @@ from typing import Any
 
 from .. import _forks, _native
 from .._channels.queue import native_maxsize
+from .._channels.service.following import may_block
 from .._errors import OutOfMemoryError
 from .._stats import stats
 from .._waiting import LONGEST_SLEEP, attempts
@@ -41,7 +43,7 @@ class Feeder:
 
     def __init__(self, queue: Any) -> None:
         self.queue, self.waiting = queue, collections.deque[Any]()
-        self.is_abandoned, self.sent = False, 0
+        self.is_abandoned, self.sent, self.pid = False, 0, os.getpid()
         self.thread = threading.Thread(target=self._run, name="QueueFeederThread", daemon=True)
         self.thread.start()
         # As in the standard library, this comes after the children have been joined.
@@ -55,6 +57,7 @@ class Feeder:
 
     def _run(self) -> None:
         while True:
+            _forks.stay_in(self.pid)
             with _lock:
                 if not self.waiting or not self._is_wanted():
                     self.queue._withdraw(len(self.waiting))
@@ -75,16 +78,18 @@ class Feeder:
 
     def _is_wanted(self) -> bool:
         """An executor that breaks closes its reader to stop the feeder."""
+        _forks.stay_in(self.pid)
         is_broken = self.queue._ignore_epipe and "_reader_is_closed" in vars(self.queue)
         return not (self.is_abandoned or is_broken)
 
     def _send(self, obj: object) -> None:
-        parcel = None
+        parcel, patience = None, LONGEST_SLEEP if may_block() else 0
         while self._is_wanted():
-            if not self.queue._await_reader(LONGEST_SLEEP):
+            if not self.queue._await_reader(patience):
+                time.sleep(0 if patience else _POLL_SECONDS)
                 continue
             try:
-                self.queue._feed(parcel or obj, True, LONGEST_SLEEP, is_promised=True)
+                self.queue._feed(parcel or obj, True, patience, is_promised=True)
                 break
             except (Full, OutOfMemoryError):
                 if not is_at_maxsize(self.queue):

@@ -24,15 +24,17 @@ _RETRY_SECONDS = 0.01
 
 # Those that wait for their readers, by the secret to ask with.
 _parcels: dict[bytes, "Parcel"] = {}
-# All that this process serves on. Plain sockets, since gevent makes those cooperative.
+# A forked child closes these. They are plain sockets, since gevent makes those cooperative.
 _sockets: set[socket.socket] = set()
 
 
 def _serve(listener: socket.socket) -> None:
     """It waits for all questions at once, so one who connects and is silent delays nobody."""
     (selector := selectors.PollSelector()).register(listener, selectors.EVENT_READ)
+    pid = os.getpid()
     while True:
         for key, _ in selector.select():
+            _forks.stay_in(pid)
             if (end := key.data) is not None:
                 selector.unregister(end)
                 _answer(end)
@@ -113,16 +115,42 @@ class Parcel:
         try:
             _native.receive(self.ticket)
         except TensorhopError:
-            _parcels.pop(self.question, None)
+            self.discard()
             return True
         return False
 
+    def discard(self) -> None:
+        _parcels.pop(self.question, None)
+
+
+class SenderEndedError(ConnectionError):
+    pass
+
+
+def _read(end: socket.socket, size: int) -> bytearray:
+    unread = memoryview(data := bytearray(size))
+    while unread:
+        if not (count := end.recv_into(unread)):
+            raise ConnectionResetError
+        unread = unread[count:]
+    return data
+
 
 def _fetch(address: str, question: bytes, answer: bytes, size: int, _byte: object) -> Any:
-    with socket.socket(socket.AF_UNIX) as end, end.makefile("rb") as file:
+    _watch_forks()
+    pid = os.getpid()
+    _sockets.add(end := socket.socket(socket.AF_UNIX))
+    try:
         end.settimeout(None)
         end.connect(address)
         end.sendall(question, socket.MSG_NOSIGNAL)
-        if file.read(_SECRET_BYTES) != answer or len(data := file.read(size)) != size:
-            raise ConnectionError("the sender of this message ended before it was fetched")
+        if _read(end, _SECRET_BYTES) != answer:
+            raise ConnectionRefusedError
+        data = _read(end, size)
+    except ConnectionError:
+        raise SenderEndedError("the sender of this message ended before it was fetched") from None
+    finally:
+        _forks.stay_in(pid)
+        end.close()
+        _sockets.discard(end)
     return ForkingPickler.loads(data)

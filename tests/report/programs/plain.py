@@ -256,6 +256,13 @@ def not_carried():
     subprocess.run([sys.executable, "-c", "import time; time.sleep(1.2)"], env=without, check=True)
 
 
+def changed_pool():
+    from multiprocessing import pool
+
+    pool.Pool.imap = lambda *_: None
+    FORK.Pool(1).terminate()
+
+
 if __name__ == "__main__":
     BEGAN = time.monotonic()
     globals()[sys.argv[1]](*map(ast.literal_eval, sys.argv[2:]))

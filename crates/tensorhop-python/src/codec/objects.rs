@@ -1,11 +1,14 @@
 //! The objects beyond plain containers that a message can describe without pickle: what pickle finds
 //! by name, and instances that have no say in how they are pickled. Each arrives as it does by pickle.
 
+use std::sync::Mutex;
+
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyModule, PyString, PyTuple, PyType,
 };
+use tensorhop::raw::lock;
 
 use super::usual::class_pickles_as_usual;
 use crate::runtime::cached::{Cached, intern};
@@ -55,6 +58,16 @@ impl Number {
         if unsafe { ffi::PyType_GetFlags(class.as_type_ptr()) } & ffi::Py_TPFLAGS_HEAPTYPE != 0 {
             return Ok(None);
         }
+        // Asking such a type for its names makes new strings. It is never freed, and never changes.
+        static KNOWN: Mutex<Vec<(usize, Option<Number>)>> = Mutex::new(Vec::new());
+        let address = class.as_ptr() as usize;
+        if let Some(&(_, number)) = lock(&KNOWN).iter().find(|known| known.0 == address) {
+            return Ok(number);
+        }
+        Self::by_name(class).inspect(|&number| lock(&KNOWN).push((address, number)))
+    }
+
+    fn by_name(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
         let number = match class.name()?.to_str()?.trim_start_matches('u') {
             "bool" | "bool_" => Self::Bool,
             "int8" | "int16" | "int32" | "int64" => Self::Int,

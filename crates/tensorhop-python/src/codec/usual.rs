@@ -27,7 +27,8 @@ pub fn forget_usual_entries() {
     let _dropped_unlocked = lock(&KNOWN).take();
 }
 
-/// `subject` is `None` for plain containers, `object` for any pickle, or the type of a tensor.
+/// `subject` is `None` for plain containers, `object` for any pickle, a standard module for those that it
+/// makes, or the type of a tensor.
 #[pyfunction]
 #[inline]
 pub fn pickles_as_usual(subject: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::codec::decode::unpickler;
 use crate::codec::frameworks::{self, Handler};
-use crate::codec::objects::{self, Number};
+use crate::codec::objects::Number;
 use crate::codec::usual::pickles_as_usual;
 use crate::runtime::cached::{Cached, intern};
 
@@ -204,6 +204,7 @@ pub fn load_small(message: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
 
 /// `pickle.loads`. The names that `dumps` begins with become out-of-band buffers, which can be any object.
 fn loads<'py>(pickle: &Bound<'py, PyBytes>) -> PyResult<Bound<'py, PyAny>> {
+    static NUMPY: Cached = Cached::new();
     let (py, bytes) = (pickle.py(), pickle.as_bytes());
     let next_name = |rest: &'_ [u8]| {
         let length = memchr::memchr(b'\n', rest.strip_prefix(GLOBAL_OF_NUMPY)?)?;
@@ -213,11 +214,12 @@ fn loads<'py>(pickle: &Bound<'py, PyBytes>) -> PyResult<Bound<'py, PyAny>> {
     let Some(mut rest) = bytes.strip_prefix(PROTOCOL_4).filter(|it| next_name(it).is_some()) else {
         return unpickler(py)?.call1((pickle,));
     };
+    let numpy = NUMPY.get_or_make(py, || Ok(py.import("numpy")?.into_any().unbind()))?.bind(py);
     let (mut quicker, found) = (Vec::with_capacity(bytes.len()), PyList::empty(py));
     quicker.extend(PROTOCOL_4);
     while let Some(end) = next_name(rest) {
         let name = PyString::from_bytes(py, &rest[GLOBAL_OF_NUMPY.len()..end])?;
-        found.append(objects::find(intern!(py, "numpy"), &name)?)?;
+        found.append(numpy.getattr(name)?)?;
         quicker.push(NEXT_BUFFER);
         quicker.extend(MEMOIZE_AND_POP);
         rest = &rest[end + 1 + MEMOIZE_AND_POP.len()..];

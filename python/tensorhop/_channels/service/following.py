@@ -1,6 +1,7 @@
 """The one way to follow calls: for futures, event loops, pools and executors."""
 
 import math
+import os
 import queue
 import select
 import threading
@@ -9,8 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ... import _native
+from ... import _forks, _native
 from ..._waiting import attempts
+
+# The thread usually needs a tenth of a millisecond, but unpickling a result may take any time.
+_CATCH_UP_SECONDS = 0.05
+_POLL_SECONDS = 0.0001
 
 
 def may_block() -> bool:
@@ -24,6 +29,7 @@ class Follower(_native.Tracker):
     def __init__(self) -> None:
         self.poller = select.poll()
         self.poller.register(self.fileno(), select.POLLIN)
+        self.pid, self.rounds = os.getpid(), 0
 
     def _settle(self, tag: Any, by_waiter: bool) -> bool:
         """Pass on how a call has ended. A waiter returns False to leave that to the thread."""
@@ -32,8 +38,16 @@ class Follower(_native.Tracker):
     def follow(self, seconds: float | None) -> list[int]:
         """One round of the thread. Returns the poller's descriptors that were ready."""
         ready = self.poller.poll(None if seconds is None else 1000 * seconds)
+        _forks.stay_in(self.pid)
         self.settle()
+        self.rounds += 1
         return [fd for fd, _ in ready]
+
+    def catch_up(self) -> None:
+        """For one who only looks. After a waiter, the thread hears of answers late unless asked."""
+        rounds = self.rounds
+        if self.listen():
+            any(self.rounds != rounds for _ in attempts(_CATCH_UP_SECONDS, _POLL_SECONDS))
 
     def watch(self, token: object) -> None:
         """Leave every call to the thread, until the token is taken out of `watched`."""

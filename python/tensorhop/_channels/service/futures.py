@@ -72,7 +72,7 @@ class Future(_base.Future[Any]):
 
     def done(self) -> bool:
         if follower := self._follower:
-            follower.listen()
+            follower.catch_up()
         return self._state not in _UNFINISHED
 
     def running(self) -> bool:

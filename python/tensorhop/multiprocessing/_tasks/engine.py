@@ -17,9 +17,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ... import _native
+from ... import _forks, _native
 from ..._channels.service.following import Follower, may_block
 from ..._errors import OutOfMemoryError
+from ..._on_drop import OnDrop
 from ..._pickle.pickler import OwnCodeError, is_harmless
 from ..._torch.modes import has_a_mode
 from ..._tracebacks import without_frames
@@ -144,6 +145,7 @@ class Engine(Follower):
                 self.backlog.popleft()
             else:
                 self.backlog.news.get()
+                _forks.stay_in(self.pid)
         self.backlog.clear()
 
     def _feed_series(self, tasks: Iterable[Task], set_length: Callable[[int], None] | None) -> None:
@@ -155,7 +157,7 @@ class Engine(Follower):
             count = task[1] + 1
             try:
                 if task[0] in self.jobs:
-                    self._send(self._prepare(task[2:]), task[0], task[1], False)
+                    self._send(self._prepare(task[2:], task[0]), task[0], task[1], False)
             except BaseException as error:  # noqa: BLE001 - whoever waits for the task gets it
                 self.add_ended(((False, self._unsent(error)), task[0], task[1]))
             del task
@@ -169,11 +171,13 @@ class Engine(Follower):
     def _await_window(self) -> None:
         while not self.tasks._await_window(None if may_block() else 0):
             time.sleep(_GREENLET_SECONDS)
+            _forks.stay_in(self.pid)
 
-    def _prepare(self, request: Any) -> Any:
+    def _prepare(self, request: Any, job: int) -> Any:
         """Tasks that wait for a busy worker can fill the heap, but will make room."""
         function, args, _ = whole = request
         while True:
+            _forks.stay_in(self.pid)
             others_wait = self.tasks._waiting()
             try:
                 # Only once, since a pickle may hold copies of descriptors.
@@ -185,7 +189,10 @@ class Engine(Follower):
                     if self.keeps_to_budget:
                         raise
                     whole = function.together(args) if type(function) is Repeated else whole
-                    return self.tasks._prepare_task(Parcel(whole), self, False)
+                    parcel = Parcel(whole)
+                    # No worker comes for it if it is cancelled, or they are terminated.
+                    OnDrop(self.jobs.get(job, self), parcel.discard)
+                    return self.tasks._prepare_task(parcel, self, False)
                 # One that can never fit is refused at once.
                 time.sleep(RETRY_SECONDS)
 

@@ -75,13 +75,10 @@ def _start_thread(loop: Callable[[], None]) -> Any:
     return thread
 
 
-def _end_all(processes: list[Any]) -> None:
-    for process in processes:
-        if process.exitcode is None:
-            process.terminate()
-
-
-def _terminate(engine: PoolEngine, processes: list[Any], threads: list[Any]) -> None:
+def _terminate(workers: Workers, threads: list[Any]) -> None:
+    engine = workers.engine
+    if engine.jobs:
+        engine.catch_up()
     engine.is_stopped = True
     for thread in threads:
         thread._state = pool.TERMINATE
@@ -89,9 +86,8 @@ def _terminate(engine: PoolEngine, processes: list[Any], threads: list[Any]) -> 
     # First the one that would replace the workers.
     if threads and threads[0] is not threading.current_thread():
         threads[0].join()
-    _end_all(processes)
-    engine.stop()
-    for waited_for in (*threads, *processes):
+    workers.terminate()
+    for waited_for in (*threads, *workers.processes):
         if waited_for is not threading.current_thread():
             waited_for.join()
 
@@ -130,12 +126,10 @@ class Pool(pool.Pool):
             self._repopulate_pool()
             threads += map(_start_thread, (self._workers.watch, engine.feed, engine.take_results))
         except Exception:
-            _terminate(engine, self._pool, threads)
+            _terminate(self._workers, threads)
             raise
         self._worker_handler, self._task_handler, self._result_handler = threads
-        self._terminate = util.Finalize(
-            self, _terminate, (engine, self._pool, threads), exitpriority=15
-        )
+        self._terminate = util.Finalize(self, _terminate, (self._workers, threads), exitpriority=15)
         self._state = pool.RUN
 
     def _repopulate_pool(self) -> None:

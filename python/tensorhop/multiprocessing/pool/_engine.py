@@ -10,6 +10,7 @@ from ..._errors import OutOfMemoryError, TensorhopError, WorkerDiedError
 from ..._on_drop import OnDrop
 from ..._tracebacks import add_note, with_frames_as_notes, without_frames
 from ..._waiting import attempts
+from .._parcels import SenderEndedError
 from .._tasks.engine import Engine, Outcome
 from .._tasks.service import Tasks, keeps_to_budget
 from ._results import Job, LostResultError
@@ -18,6 +19,7 @@ from ._results import Job, LostResultError
 _STATUS_SECONDS = 2.0
 _POLL_SECONDS = 0.001
 _MOST_ENDINGS = 4096
+_REMEDY = "The pool replaces it, so the task can be submitted again."
 
 
 class Notifier:
@@ -88,10 +90,11 @@ class PoolEngine(Engine):
         if (pid := call.dead_pid) is not None:
             any(pid in self.endings for _ in attempts(_STATUS_SECONDS, _POLL_SECONDS))
             how = describe_end(self.endings.get(pid))
-            remedy = "The pool replaces it, so the task can be submitted again."
-            return _lost(receiver, f"the worker that had this task (pid {pid}) {how}. {remedy}")
+            return _lost(receiver, f"the worker that had this task (pid {pid}) {how}. {_REMEDY}")
         try:
             return self.opener.open(call.result)  # type: ignore[no-any-return]
+        except SenderEndedError:
+            return _lost(receiver, f"a worker ended while it handed this result over. {_REMEDY}")
         except OutOfMemoryError as raised:
             return False, without_frames(raised)
         except Exception as raised:  # noqa: BLE001 - whoever waits for the task gets it

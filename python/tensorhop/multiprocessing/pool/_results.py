@@ -73,7 +73,7 @@ class ApplyResult(Job, pool.ApplyResult[Any]):
 
     def ready(self) -> bool:
         if follower := self._follower:
-            follower.listen()
+            follower.catch_up()
         return self._is_ready
 
     def wait(self, timeout: float | None = None) -> None:

@@ -9,9 +9,10 @@ import time
 from multiprocessing import pool
 from typing import Any
 
+from ... import _forks
 from ..._native import ParentPipe
 from ..._tracebacks import add_note
-from ..._waiting import LONGEST_SLEEP
+from ..._waiting import LONGEST_SLEEP, is_readable
 from .._tasks.service import Tasks
 from .._tasks.starting import start_all
 from .._tasks.worker import Worker
@@ -22,6 +23,7 @@ _standard: Any = pool
 # Waiting tasks fail once every worker has failed to start this many times in a row.
 _MAX_FAILED_STARTS = 3
 _ENDING_SECONDS = 0.00005
+_LEAVING_SECONDS = 0.1
 # Tells a worker that the pool's owner has ended. Programs count theirs up from SIGRTMIN.
 _OWNER_ENDED = signal.SIGRTMAX - 1
 
@@ -66,6 +68,12 @@ def _run_one(worker: Worker) -> None:
         worker.answer((False, _standard.MaybeEncodingError(error, outcome[1])))
     # An exception's traceback has this frame, and so would keep the task until a collection.
     del outcome
+
+
+def _signal_all(processes: list[Any]) -> None:
+    for process in processes:
+        if process.exitcode is None:
+            process.terminate()
 
 
 class _Place:
@@ -117,6 +125,20 @@ class Workers:
         place.process, self.taken[process.sentinel] = process, place
         self.poller.register(process.sentinel, select.POLLIN)
 
+    def terminate(self) -> None:
+        """As in the standard pool, idle ones first get to exit, and so to flush their output."""
+        busy = self.engine.busy_pids()
+        places = [it for it in self.taken.values() if it.has_started.is_set()]
+        idle = [it.process for it in places if it.process.pid not in busy]
+        try:
+            _signal_all([process for process in self.processes if process not in idle])
+            self.engine.stop()
+            deadline = time.monotonic() + _LEAVING_SECONDS
+            for process in idle:
+                is_readable(process.sentinel, max(deadline - time.monotonic(), 0))
+        finally:
+            _signal_all(idle)
+
     def watch(self) -> None:
         """The loop of the thread that replaces them, until the pool has ended."""
         thread: Any = threading.current_thread()
@@ -124,6 +146,7 @@ class Workers:
         while True:
             # A start may have failed, and what a worker has left running may keep its sentinel.
             ready = dict(self.poller.poll(1000 * LONGEST_SLEEP))
+            _forks.stay_in(engine.pid)
             if ready.pop(engine.notifier.fd, None):
                 os.eventfd_read(engine.notifier.fd)
             if thread._state == pool.CLOSE:

@@ -160,9 +160,10 @@ impl Tracker {
         self.inner.announce();
     }
 
-    /// Has the thread hear of each answer at once again, after a waiter has taken them.
-    fn listen(&self) {
-        self.inner.listen();
+    /// Has the thread hear of each answer at once again, after a waiter has taken them. True if it
+    /// has some to catch up on.
+    fn listen(&self) -> bool {
+        self.inner.listen()
     }
 
     /// How many calls are not settled yet.
@@ -183,6 +184,10 @@ impl Tracker {
     /// Its tag, or `None` if it was no longer followed.
     fn remove(&self, call: &Pending) -> Option<Py<PyAny>> {
         self.inner.remove(&call.inner)
+    }
+
+    fn busy_pids(&self) -> Vec<u32> {
+        self.inner.busy_pids()
     }
 
     fn withdraw_all(&self) -> Vec<Py<PyAny>> {

@@ -72,16 +72,19 @@ impl<T> Tracker<T> {
         }
     }
 
-    /// Undoes that.
-    pub fn listen(&self) {
-        if self.backlog.state().is_quiet.get() != 0 {
-            self.backlog.state().is_quiet.init(0);
-            // See `Server::deliver`.
-            fence(SeqCst);
-            if self.stamp() != self.seen.get() {
-                self.wake();
-            }
+    /// Undoes that. True if there may be answers that nobody has heard of, for which it also wakes.
+    pub fn listen(&self) -> bool {
+        if self.backlog.state().is_quiet.get() == 0 {
+            return false;
         }
+        self.backlog.state().is_quiet.init(0);
+        // See `Server::deliver`.
+        fence(SeqCst);
+        let is_behind = self.stamp() != self.seen.get();
+        if is_behind {
+            self.wake();
+        }
+        is_behind
     }
 
     /// It changes with each answer, and each [`announce`](Self::announce).
@@ -142,6 +145,12 @@ impl<T> Tracker<T> {
 
     fn up_to(&self, last: u64) -> Vec<Arc<Pending>> {
         sys::lock(&self.calls).range(..=last).map(|(_, (call, _))| call.clone()).collect()
+    }
+
+    /// Those of the servers that are at work on its calls.
+    pub fn busy_pids(&self) -> Vec<u32> {
+        let taken = self.up_to(self.backlog.state().taken_up_to.get());
+        taken.iter().filter(|call| call.is_running()).map(|call| call.server_pid()).collect()
     }
 
     /// Withdraws the calls that no server has started, and stops following them.
