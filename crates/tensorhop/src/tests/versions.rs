@@ -13,7 +13,8 @@ use crate::{Error, Latest, Queue, Result};
 const FINGERPRINTS: [(u32, u64); 2] = [(4, 0xf302_26b7_9256_3d37), (5, 0xd74d_3d24_83a2_ad16)];
 
 /// Their `repr(C)` structures are for other libraries, or for tests.
-const NOT_SHARED: [&str; 4] = ["cuda/driver.rs", "shm/models.rs", "tensor/dlpack.rs", "tests"];
+const NOT_SHARED: [&str; 5] =
+    ["cuda/driver.rs", "shm/models.rs", "sys/libraries.rs", "tensor/dlpack.rs", "tests"];
 
 /// What two processes must agree on, beyond structures, kinds and the constants that those name.
 /// Each is a file, and how a definition starts there.
