@@ -189,7 +189,7 @@ class Manager(Engine):
         future = receiver.future
         # Its `cancel` may be between the call's end and the future's.
         with future._lock:
-            if future.cancelled() or self.breakage is not None:
+            if (future._is_done() and future.cancelled()) or self.breakage is not None:
                 return
         if not isinstance(call, tuple):
             if call.dead_pid is not None:
@@ -202,8 +202,9 @@ class Manager(Engine):
             except BaseException as error:  # noqa: BLE001 - every future gets it
                 self.breakage = _as_text(error)
                 return
-        self.jobs.pop(future._work_id, None)
-        future._set(*call)
+        if not future._set_quietly(*call):
+            self.jobs.pop(future._work_id, None)
+            future._set(*call)
 
     def _deliver_quietly(self, receiver: Any, place: int, outcome: Outcome) -> bool:
         return receiver.future._set_quietly(*outcome)  # type: ignore[no-any-return]

@@ -118,7 +118,7 @@ class Future(_base.Future[Any]):
             self._let_go()
 
     def _set_quietly(self, succeeded: bool, value: Any) -> bool:
-        """For a waiter, who may be interrupted. False if there is anybody to tell."""
+        """The quick way, which may be interrupted. False if there is anybody to tell."""
         with self._lock:
             if self._follower and self in self._follower.watched:
                 return False
