@@ -3,11 +3,11 @@
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyType};
+use pyo3::types::{PyBool, PyTuple, PyType};
 use tensorhop::raw::parent_death as raw;
 
+use super::cached::intern;
 use super::call::Call;
 
 /// Pass one in the child's target or arguments, and call `hold_for`.
@@ -61,8 +61,8 @@ struct Tie {
 #[pymethods]
 impl Tie {
     /// A spawned child gets its `Process` by pickle, and has no use for this.
-    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, ((),)) {
-        (py.get_type::<PyBool>(), ((),))
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, Bound<'py, PyTuple>) {
+        (py.get_type::<PyBool>(), PyTuple::empty(py))
     }
 }
 
