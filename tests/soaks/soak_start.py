@@ -42,7 +42,9 @@ def start_children(outcomes: collections.Counter[str], ending: threading.Event) 
             # From Python 3.12 on, the standard error for a child that is killed as it starts.
             outcomes["killed"] += 1
             continue
-        child.join()
+        # As without tensorhop, `join` can return while another thread's `start` is reaping it.
+        while child.exitcode is None:
+            child.join()
         known = {2 * number: "real", 2 * number + 1: "warm", -signal.SIGKILL: "killed"}
         outcomes[known.get(child.exitcode, f"exit code {child.exitcode}")] += 1
 
