@@ -1,11 +1,12 @@
-"""What a pool keeps when it is terminated, as at the end of a `with`."""
+"""What must not be lost as a task ends, or as a pool is terminated."""
 
 import os
+import queue
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 
 import pytest
-from support import DEADLINE, wait_until
+from support import DEADLINE, finish, wait_until
 from support.routes import fork
 from tensorhop._channels.service import following
 from tensorhop._waiting import attempts
@@ -81,3 +82,40 @@ def test_so_is_an_executors(patient):
         future = executor.submit(run)
         await_answer(executor._call_queue)
         assert future.done()
+
+
+def test_ctrl_c_while_terminate_waits_for_results_still_ends_the_workers(monkeypatch):
+    def interrupt(_engine):
+        raise KeyboardInterrupt
+
+    pool = fork.Pool(1)
+    pool.apply_async(time.sleep, [2 * DEADLINE])
+    monkeypatch.setattr(following.Follower, "catch_up", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pool.terminate()
+    assert pool._pool[0].exitcode is not None
+
+
+def await_go():
+    return GO.wait(DEADLINE)
+
+
+def test_a_callback_that_is_added_through_the_base_class_runs():
+    global GO
+    GO, called = fork.Event(), queue.SimpleQueue()
+    with ProcessPoolExecutor(1, fork) as executor:
+        first, second = executor.submit(await_go), executor.submit(abs, -1)
+        Future.add_done_callback(first, called.put)
+        GO.set()
+        assert second.result(DEADLINE) == 1 and called.get(timeout=DEADLINE) is first
+
+
+def test_an_executor_works_in_a_child_that_is_forked_after_an_empty_map():
+    def use():
+        with executor:
+            assert executor.submit(abs, -1).result(DEADLINE) == 1
+
+    with ProcessPoolExecutor(1, fork) as executor:
+        assert list(executor.map(abs, [])) == []
+        (child := fork.Process(target=use)).start()
+        finish(child)

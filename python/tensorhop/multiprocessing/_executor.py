@@ -8,6 +8,7 @@ then on. Making it and shutting it down remain the standard library's work.
 import contextlib
 import functools
 import itertools
+import os
 import select
 import signal
 import sys
@@ -189,7 +190,7 @@ class Manager(Engine):
         future = receiver.future
         # Its `cancel` may be between the call's end and the future's.
         with future._lock:
-            if (future._is_done() and future.cancelled()) or self.breakage is not None:
+            if future.cancelled() or self.breakage is not None:
                 return
         if not isinstance(call, tuple):
             if call.dead_pid is not None:
@@ -202,9 +203,8 @@ class Manager(Engine):
             except BaseException as error:  # noqa: BLE001 - every future gets it
                 self.breakage = _as_text(error)
                 return
-        if not future._set_quietly(*call):
-            self.jobs.pop(future._work_id, None)
-            future._set(*call)
+        self.jobs.pop(future._work_id, None)
+        future._set(*call)
 
     def _deliver_quietly(self, receiver: Any, place: int, outcome: Outcome) -> bool:
         return receiver.future._set_quietly(*outcome)  # type: ignore[no-any-return]
@@ -353,6 +353,8 @@ def _start_workers(executor: Any, engine: Manager) -> None:
         engine.start_workers(executor, executor._max_workers - len(engine.processes))
     if executor._executor_manager_thread is not None:
         return
+    # The program may have forked since an empty `map` made the engine.
+    engine.pid = os.getpid()
     executor._executor_manager_thread = thread = threading.Thread(target=engine.manage)
     thread.start()
     _standard._threads_wakeups[thread] = engine.wakeup

@@ -16,6 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .. import _forks, _frameworks, _native
+from .._channels.service.following import may_block
 from .._errors import TensorhopError
 from .._stats import stats
 
@@ -150,7 +151,8 @@ def _fetch(address: str, question: bytes, answer: bytes, size: int, _byte: objec
     except ConnectionError:
         raise SenderEndedError("the sender of this message ended before it was fetched") from None
     finally:
-        _forks.stay_in(pid)
+        if not may_block():
+            _forks.stay_in(pid)
         end.close()
         _sockets.discard(end)
     return ForkingPickler.loads(data)

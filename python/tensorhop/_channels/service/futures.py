@@ -118,9 +118,11 @@ class Future(_base.Future[Any]):
             self._let_go()
 
     def _set_quietly(self, succeeded: bool, value: Any) -> bool:
-        """The quick way, which may be interrupted. False if there is anybody to tell."""
+        """For a waiter, who may be interrupted. False if there is anybody to tell."""
         with self._lock:
-            if self._follower and self in self._follower.watched:
+            is_watched = self._follower and self in self._follower.watched
+            # The base class's methods, called on it directly, have nobody watch it.
+            if is_watched or self._done_callbacks or self._condition._waiters:  # type: ignore[attr-defined]
                 return False
             if self._state in _UNFINISHED:
                 self._result, self._exception = (value, None) if succeeded else (None, value)

@@ -76,9 +76,17 @@ def _start_thread(loop: Callable[[], None]) -> Any:
 
 
 def _terminate(workers: Workers, threads: list[Any]) -> None:
+    try:
+        if workers.engine.jobs:
+            workers.engine.catch_up()
+    finally:
+        _stop(workers, threads)
+
+
+def _stop(workers: Workers, threads: list[Any]) -> None:
     engine = workers.engine
-    if engine.jobs:
-        engine.catch_up()
+    # First, since the result thread forgets the tasks once it has been stopped.
+    busy = engine.busy_pids()
     engine.is_stopped = True
     for thread in threads:
         thread._state = pool.TERMINATE
@@ -86,7 +94,7 @@ def _terminate(workers: Workers, threads: list[Any]) -> None:
     # First the one that would replace the workers.
     if threads and threads[0] is not threading.current_thread():
         threads[0].join()
-    workers.terminate()
+    workers.terminate(busy)
     for waited_for in (*threads, *workers.processes):
         if waited_for is not threading.current_thread():
             waited_for.join()

@@ -125,9 +125,8 @@ class Workers:
         place.process, self.taken[process.sentinel] = process, place
         self.poller.register(process.sentinel, select.POLLIN)
 
-    def terminate(self) -> None:
+    def terminate(self, busy: list[int]) -> None:
         """As in the standard pool, idle ones first get to exit, and so to flush their output."""
-        busy = self.engine.busy_pids()
         places = [it for it in self.taken.values() if it.has_started.is_set()]
         idle = [it.process for it in places if it.process.pid not in busy]
         try:
